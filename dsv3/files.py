@@ -1,0 +1,183 @@
+"""Opens users' text, however it was saved. Every error names the file, the line and the cause."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import tomllib
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dsv3.errors import UsageError
+
+MAX_CHARACTERS = 64 * 2**20  # Of a whole JSON or TOML file, or of one line of JSON Lines.
+MAX_NESTING = 64
+CHUNK_BYTES = 2**20
+
+_LFS_POINTER = b"version https://git-lfs"
+_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# Control characters but tab and newline, overrides of the writing direction, lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """`text` with the characters that would command a terminal spelt out, as in `\\x1b`."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def brief(value: object) -> str:
+    """A user's value as a message quotes it: escaped, and short."""
+    text = printable(repr(value))
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def file_error(path: Path | str, cause: str, line: int | None = None) -> UsageError:
+    return UsageError(printable(f"{path}{f', line {line}' if line else ''}: {cause}"))
+
+
+def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+    if head.startswith(_LFS_POINTER):
+        raise file_error(path, "this is a git-lfs pointer, not the file. Run `git lfs pull`.")
+
+
+def text_chunks(path: Path) -> Iterator[str]:
+    """The text of a file in pieces of bounded size, unzipped, with `\\n` for every line end."""
+    decoder, line = None, 1
+    try:
+        for data in _byte_chunks(path):
+            if decoder is None:
+                refuse_lfs_pointer(path, data)
+                characters = codecs.getincrementaldecoder(_encoding(data))()
+                decoder = io.IncrementalNewlineDecoder(characters, translate=True)
+            text = decoder.decode(data, final=not data)
+            if "\0" in text:
+                line += text.count("\n", 0, text.index("\0"))
+                raise file_error(path, "a NUL byte: this is not text. Save it as UTF-8.", line)
+            line += text.count("\n")
+            if text:
+                yield text
+    except UnicodeDecodeError as error:
+        line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
+        cause = f"byte {error.object[error.start]:#04x} is not {error.encoding.upper()} text"
+        raise file_error(path, f"{cause}. Save the file as UTF-8.", line) from None
+
+
+def text_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, after its number."""
+    number, rest = 0, ""
+    for chunk in text_chunks(path):
+        *lines, rest = (rest + chunk).split("\n")
+        for line in lines:
+            number += 1
+            if line.strip():
+                yield number, line
+        if len(rest) > MAX_CHARACTERS:
+            cause = f"longer than the limit of {MAX_CHARACTERS:,} characters. Split it."
+            raise file_error(path, cause, number + 1)
+    if rest.strip():
+        yield number + 1, rest
+
+
+def read_text(path: Path | str, limit: int = MAX_CHARACTERS) -> str:
+    chunks, size = [], 0
+    for chunk in text_chunks(Path(path)):
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > limit:
+            raise file_error(path, f"over the limit of {limit:,} characters. Is it the right file?")
+    return "".join(chunks)
+
+
+def read_json(path: Path | str) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, path: Path | str, line: int | None = None) -> Any:
+    """The value of `text`, which is all of the file `path` or else its line `line`."""
+    if not text.strip():
+        raise file_error(path, "the file is empty, where JSON was expected.", line)
+    try:
+        # Files that were joined with `cat` keep their byte-order marks.
+        value = json.loads(text.lstrip("\ufeff"), object_pairs_hook=_without_conflicts)
+    except json.JSONDecodeError as error:
+        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        cause = f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')})."
+        hint = " It looks cut off: copy or download it again." if cut else ""
+        raise file_error(path, cause + hint, line or error.lineno) from None
+    except RecursionError:
+        raise _too_deep(path, line) from None
+    except ValueError as error:
+        raise file_error(path, str(error), line) from None
+    return _shallow(value, path, line)
+
+
+def read_toml(path: Path | str) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        value = tomllib.loads(text)
+    except RecursionError:
+        raise _too_deep(path, None) from None
+    except ValueError as error:  # tomllib's message has the line.
+        raise file_error(path, f"not valid TOML: {error}.") from None
+    return _shallow(value, path, None)
+
+
+def _byte_chunks(path: Path) -> Iterator[bytes]:
+    """The file's bytes, unzipped whatever its name is. The last chunk is empty."""
+    try:
+        with path.open("rb") as file:
+            source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            while data := source.read(CHUNK_BYTES):
+                yield data
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        cause = f"the gzip data is damaged or cut off ({error}). Copy or download it again."
+        raise file_error(path, cause) from None
+    except OSError as error:
+        raise file_error(path, f"cannot be read: {error.strerror}.") from None
+    yield b""
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows in the zero half of every ASCII character.
+    even, odd = head[:512:2], head[1:512:2]
+    if 0 not in even and 2 * odd.count(0) > len(odd):
+        return "utf-16-le"
+    if 0 not in odd and 2 * even.count(0) > len(even):
+        return "utf-16-be"
+    return "utf-8-sig"
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        for key, value in pairs:
+            if result[key] != value:
+                raise ValueError(f"the key {brief(key)} has two different values. Keep one.")
+    return result
+
+
+def _shallow(value: Any, path: Path | str, line: int | None) -> Any:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        groups = [
+            v.values() if isinstance(v, dict) else v for v in level if type(v) in (dict, list)
+        ]
+        if not groups:
+            return value
+        level = [item for group in groups for item in group]
+    raise _too_deep(path, line)
+
+
+def _too_deep(path: Path | str, line: int | None) -> UsageError:
+    return file_error(path, f"nested deeper than the limit of {MAX_NESTING} levels.", line)
