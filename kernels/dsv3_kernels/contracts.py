@@ -1,0 +1,82 @@
+"""The types and the argument checks that a kernel and its twin share."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Sink = Callable[[Callable[[Tensor], None]], None]
+"""Takes a weight's gradient in place of autograd.
+
+Backward calls `sink(add)`. The sink's owner calls `add(buffer)`, at once or later, and that adds
+the gradient to a float32 buffer of the weight's shape.
+"""
+
+Sinks = tuple[Sink | None, Sink | None, Sink | None]
+
+
+class Order(NamedTuple):
+    """The (token, choice) pairs, sorted by group. All int32."""
+
+    offsets: Tensor  # [groups] the row at which each group ends
+    pairs: Tensor  # [T * K] the pair t * K + k in each row; the skipped ones come last
+    rows: Tensor  # [T, K] the row of each pair, or -1 if it is skipped
+
+
+def check_route(
+    logits: Tensor,
+    bias: Tensor | None,
+    top_k: int,
+    n_group: int,
+    topk_group: int,
+    scoring: str,
+    group_score: str,
+) -> None:
+    if logits.ndim != 2 or not logits.is_floating_point():
+        raise ValueError(f"logits must be floats [tokens, experts], not {_describe(logits)}")
+    experts = logits.shape[1]
+    if bias is not None and bias.shape != (experts,):
+        raise ValueError(f"bias must be [{experts}], one for each expert, not {_describe(bias)}")
+    if scoring not in ("sigmoid", "softmax"):
+        raise ValueError(f"scoring must be 'sigmoid' or 'softmax', not {scoring!r}")
+    if group_score not in ("top2", "max"):
+        raise ValueError(f"group_score must be 'top2' or 'max', not {group_score!r}")
+    if n_group < 1 or experts % n_group:
+        raise ValueError(f"n_group={n_group} must divide the {experts} experts")
+    if not 1 <= topk_group <= n_group:
+        raise ValueError(f"topk_group={topk_group} must be from 1 to n_group={n_group}")
+    eligible = topk_group * experts // n_group
+    if not 1 <= top_k <= eligible:
+        raise ValueError(f"top_k={top_k} must be from 1 to {eligible}, the kept groups' experts")
+
+
+def check_grouped_mm(x: Tensor, w: Tensor, offsets: Tensor) -> None:
+    if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[2]:
+        raise ValueError(f"need x [M, K] and w [E, N, K], not {_describe(x)} and {_describe(w)}")
+    if x.dtype != w.dtype:
+        raise ValueError(f"x is {x.dtype} and w is {w.dtype}; cast one to the other")
+    if offsets.dtype != torch.int32 or offsets.shape != w.shape[:1]:
+        raise ValueError(
+            f"offsets must be int32 [{w.shape[0]}], each expert's end row, not {_describe(offsets)}"
+        )
+
+
+def check_experts(
+    x: Tensor, weights: Tensor, ids: Tensor, gate: Tensor, up: Tensor, down: Tensor
+) -> None:
+    if x.ndim != 2 or ids.ndim != 2 or weights.shape != ids.shape or ids.shape[0] != x.shape[0]:
+        got = ", ".join([_describe(t) for t in (x, weights, ids)])
+        raise ValueError(f"need x [T, D], weights [T, K] and ids [T, K], not {got}")
+    fits = gate.ndim == 3 and gate.shape[2] == x.shape[1] and gate.shape == up.shape
+    if not (
+        fits and down.shape == gate.mT.shape and x.dtype == gate.dtype == up.dtype == down.dtype
+    ):
+        got = ", ".join([_describe(t) for t in (x, gate, up, down)])
+        raise ValueError(
+            f"need x [T, D], gate and up [E, I, D] and down [E, D, I] of one dtype, not {got}"
+        )
+
+
+def _describe(x: Tensor) -> str:
+    return f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)}"

@@ -1,0 +1,21 @@
+"""Each kernel in plain PyTorch, with the same signature. Needs no Triton."""
+
+from dsv3_kernels.contracts import Order, Sink
+from dsv3_kernels.twins.matmul import experts, grouped_mm
+from dsv3_kernels.twins.pointwise import rms_norm, rotate, swiglu
+from dsv3_kernels.twins.routing import route
+from dsv3_kernels.twins.sorting import combine, gather, sort
+
+__all__ = [
+    "Order",
+    "Sink",
+    "combine",
+    "experts",
+    "gather",
+    "grouped_mm",
+    "rms_norm",
+    "rotate",
+    "route",
+    "sort",
+    "swiglu",
+]
