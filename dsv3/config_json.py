@@ -75,7 +75,7 @@ def from_json(document: Mapping[str, Any]) -> dict[str, Any]:
     if kv_heads not in (None, fields["num_attention_heads"]):
         raise UsageError(
             f"num_key_value_heads={brief(kv_heads)} is not supported: latent attention has a key "
-            f"for every head. Set it to num_attention_heads, {brief(fields['num_attention_heads'])}."
+            "for every head. Set it to num_attention_heads."
         )
     normalised_v2 = model_type == "deepseek_v2" and fields["norm_topk_prob"]
     if normalised_v2 and fields["routed_scaling_factor"] != 1:

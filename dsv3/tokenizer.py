@@ -1,0 +1,173 @@
+"""Text to token ids and back: by bytes, which needs nothing, or by a tokenizer.json."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dsv3.errors import UsageError
+from dsv3.files import file_error, parse_json, printable, read_json, read_text
+from dsv3.hub import locate
+
+# What transformers keeps of a tokenizer, beside tokenizer.json.
+SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+TOKENIZER_FILES = ("tokenizer.json", *SETTINGS_FILES)
+
+
+class Tokenizer(ABC):
+    name: str  # For messages.
+    vocab_size: int
+    bos_id: int | None = None  # Starts every text, where the tokenizer asks for that.
+    eos_id: int | None = None
+    files: dict[str, str]  # All that defines it, by file name.
+
+    @abstractmethod
+    def encode_plain(self, texts: list[str]) -> list[np.ndarray]:
+        """The ids of each text, with nothing added."""
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`. A character that is cut short comes out as U+FFFD."""
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a prompt: the start token, if there is one, and then the text."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise UsageError("the text holds bytes that are not UTF-8. Convert it first.") from None
+        ids = self.encode_plain([text])[0].tolist()
+        return self.opening(ids) + ids
+
+    def opening(self, ids: Sequence[int] | np.ndarray) -> list[int]:
+        """What goes before `ids` at the start of a text. A chat template brings its own."""
+        if self.bos_id is None or (len(ids) and ids[0] == self.bos_id):
+            return []
+        return [self.bos_id]
+
+    def save(self, folder: Path | str) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name, text in self.files.items():
+            (Path(folder) / name).write_text(text, encoding="utf-8")
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(self.files, sort_keys=True).encode()).hexdigest()
+
+
+class ByteTokenizer(Tokenizer):
+    """A token for each byte of UTF-8. It is saved as a tokenizer.json that does the same."""
+
+    name = "bytes"
+    vocab_size = 256
+
+    def __init__(self) -> None:
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
+        self.files = {
+            "tokenizer.json": json.dumps(_byte_definition(), indent=1),
+            "tokenizer_config.json": json.dumps(settings, indent=1),
+        }
+
+    def encode_plain(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        # A model may have more tokens than there are bytes. 0xFF is never valid UTF-8.
+        return bytes(min(int(token), 0xFF) for token in ids).decode(errors="replace")
+
+
+class JsonTokenizer(Tokenizer):
+    """A tokenizer.json, run by the tokenizers library, with the settings that lie beside it."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        try:
+            import tokenizers
+        except ImportError:
+            cause = "reading it needs the tokenizers library. Run `pip install 'dsv3[hub]'`."
+            raise file_error(path, cause) from None
+        try:
+            self.engine = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # The library raises nothing more specific.
+            raise file_error(path, f"this is not a tokenizer.json ({error}).") from None
+        # A file may ask for either, and would then cut or pad the training text unasked.
+        self.engine.no_truncation()
+        self.engine.no_padding()
+        self.name = printable(path)
+        self.vocab_size = max(self.engine.get_vocab().values(), default=-1) + 1
+        beside = [path.with_name(name) for name in SETTINGS_FILES]
+        self.files = {"tokenizer.json": text} | {p.name: read_text(p) for p in beside if p.exists()}
+        self.settings = _settings(path.parent)
+        self.bos_id = self._special("bos_token") if self.settings.get("add_bos_token") else None
+        self.eos_id = self._special("eos_token")
+        wrapped = self.engine.encode("a")
+        if self.bos_id is None and wrapped.special_tokens_mask[:1] == [1]:
+            self.bos_id = wrapped.ids[0]  # Its own post-processor starts texts with this.
+        if "tokenizer_config.json" not in self.files:  # Or transformers would guess a class.
+            self.files["tokenizer_config.json"] = '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+
+    def encode_plain(self, texts: list[str]) -> list[np.ndarray]:
+        encodings = self.engine.encode_batch(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int64) for encoding in encodings]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.engine.decode([int(token) for token in ids])
+
+    def _special(self, role: str) -> int | None:
+        token = self.settings.get(role)
+        token = token.get("content") if isinstance(token, dict) else token
+        return self.engine.token_to_id(token) if isinstance(token, str) else None
+
+
+def load_tokenizer(source: str | Path) -> Tokenizer:
+    """`bytes`, a tokenizer.json, or a folder or hub repository that holds one."""
+    if isinstance(source, str) and source.lower() == "bytes":
+        return ByteTokenizer()
+    path = locate(source, TOKENIZER_FILES, ["bytes"])
+    path = path / "tokenizer.json" if path.is_dir() else path
+    text = read_text(path)
+    if parse_json(text, path) == _byte_definition():
+        return ByteTokenizer()
+    return JsonTokenizer(path, text)
+
+
+def folder_tokenizer(folder: str | Path) -> Tokenizer | None:
+    """The tokenizer of a model's folder, or None where it has no tokenizer.json."""
+    path = locate(folder, TOKENIZER_FILES) / "tokenizer.json"
+    return load_tokenizer(path) if path.exists() else None
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
+        document = read_json(path) if path.exists() else {}
+        if not isinstance(document, dict):
+            raise file_error(path, "this must be a JSON object.")
+        settings |= document
+    return settings
+
+
+def _byte_definition() -> dict[str, Any]:
+    """Byte-level BPE without merges. That format spells each byte as a visible character."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in visible]
+    vocab = {chr(b if b in visible else 256 + others.index(b)): b for b in range(256)}
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": level | {"use_regex": False},
+        "decoder": level | {"use_regex": False},
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }

@@ -1,0 +1,140 @@
+"""Reads training text as a stream of records, from a file, a folder, or Python's own manual."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dsv3.errors import suggestion
+from dsv3.files import brief, file_error, parse_json, printable, read_json, text_chunks, text_lines
+
+PASSAGE_CHARACTERS = 2**16
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_SUFFIXES = (".txt", ".text", ".md", ".rst", *_JSON_SUFFIXES)
+_ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+# Where a text can be cut without changing its tokens, best first: before the space between two
+# words, else before the first character of a line.
+_CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
+
+
+class Passage(NamedTuple):
+    """A document, or a part of a long one."""
+
+    text: str
+    first: bool
+    last: bool
+
+
+class Example(NamedTuple):
+    prompt: str
+    completion: str
+
+
+def default_text() -> str:
+    """The language reference that ships with Python, with each paragraph once.
+
+    Its topics quote one another at length, which would leak training text into the held-out tail.
+    """
+    from pydoc_data.topics import topics
+
+    paragraphs = (part for name in sorted(topics) for part in topics[name].strip().split("\n\n"))
+    return "\n\n".join(dict.fromkeys(paragraphs))
+
+
+def data_files(path: Path) -> list[Path]:
+    """The file itself, or the text and JSON Lines files under a folder, in order of name."""
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise file_error(path, "this is a pipe or a device. Save the data to a file first.")
+    found, skipped = [], []
+    for file in sorted(path.rglob("*")):
+        parts = file.relative_to(path).parts
+        if (file.is_dir() and not file.is_symlink()) or any(p.startswith(".") for p in parts):
+            continue
+        wanted = _suffix(file) in _SUFFIXES and file.stem.lower() not in _ABOUT_THE_DATA
+        if wanted and file.is_file():
+            found.append(file)
+        else:
+            skipped.append("/".join(parts))
+    rule = f"A folder's data files end in {', '.join(_SUFFIXES)}, with or without .gz."
+    if not found:
+        raise file_error(path, f"no data here. {rule} Name any other file directly.")
+    if skipped:
+        names = ", ".join(skipped[:3]) + (f" and {len(skipped) - 3} more" if skipped[3:] else "")
+        warnings.warn(printable(f"{path}: not training on {names}. {rule}"), stacklevel=2)
+    return found
+
+
+def read_records(path: Path) -> Iterator[Passage | Example]:
+    if _suffix(path) not in _JSON_SUFFIXES:
+        yield from _passages(text_chunks(path))
+        return
+    for place, record in _json_records(path):
+        try:
+            parsed = _parse_record(record)
+        except ValueError as error:
+            raise file_error(f"{path}, {place}", str(error)) from None
+        if isinstance(parsed, Example):
+            yield parsed
+        else:
+            yield from _passages(iter([parsed]))
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _passages(chunks: Iterator[str]) -> Iterator[Passage]:
+    """One document in parts that a tokenizer can take in bounded memory."""
+    text, first = "", True
+    for chunk in chunks:
+        text, start = text + chunk, 0
+        while len(text) - start > PASSAGE_CHARACTERS:
+            end = start + PASSAGE_CHARACTERS
+            matches = (cut.match(text, end - 1024, end) for cut in _CUTS)
+            end = next((match.end() for match in matches if match), end)
+            yield Passage(text[start:end], first, last=False)
+            start, first = end, False
+        text = text[start:]
+    if text.strip() or not first:
+        yield Passage(text, first, last=True)
+
+
+def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """The objects of JSON Lines, or of one JSON list, each after its place in the file."""
+    if next(text_chunks(path), "").lstrip().startswith("[") and _suffix(path) == ".json":
+        for number, record in enumerate(read_json(path), 1):
+            yield f"record {number}", record
+        return
+    for number, line in text_lines(path):
+        yield f"line {number}", parse_json(line, path, number)
+
+
+def _parse_record(record: Any) -> str | Example:
+    if not isinstance(record, dict):
+        raise ValueError(f'expected an object such as {{"text": "..."}}, not {brief(record)}.')
+    # Tables that hold both kinds of record are exported with null in the unused columns.
+    if record.get("completion") is not None and "prompt" in record:
+        return Example(_string(record, "prompt"), _string(record, "completion"))
+    if "text" in record:
+        return _string(record, "text")
+    keys = ("text", "prompt", "completion")
+    hints = "".join(suggestion(key.lower(), keys) for key in list(record)[:8] if key not in keys)
+    raise ValueError(
+        f'a record needs a string in "text", or in both "prompt" and "completion". '
+        f"This one has {brief([key for key in record if record[key] is not None])}.{hints}"
+    )
+
+
+def _string(record: dict[str, Any], key: str) -> str:
+    value = record[key]
+    if not isinstance(value, str):
+        raise ValueError(f'"{key}" must be a string, not {brief(value)}.')
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        half = brief(value[error.start])
+        raise ValueError(f'"{key}" holds {half}, which is half a character. Remove it.') from None
+    return value
