@@ -1,5 +1,6 @@
 """Translates between the fields of `Config` and config.json, in both of its spellings."""
 
+import json
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -116,7 +117,7 @@ def refuse_unimplemented(given: Mapping[str, Any]) -> None:
                 "supported. Use V3, V3.1 or R1."
             )
         if name in FIXED and value not in (None, FIXED[name]):
-            fix = "Remove it" if FIXED[name] is None else f"Only {str(FIXED[name]).lower()} is"
+            fix = "Remove it" if FIXED[name] is None else f"Set it to {json.dumps(FIXED[name])}"
             raise UsageError(f"{name}={brief(value)} is not supported. {fix}.")
 
 

@@ -108,10 +108,8 @@ def parse_json(text: str, path: Path | str, line: int | None = None) -> Any:
         # Files that were joined with `cat` keep their byte-order marks.
         value = json.loads(text.lstrip("\ufeff"), object_pairs_hook=_without_conflicts)
     except json.JSONDecodeError as error:
-        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         cause = f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')})."
-        hint = " It looks cut off: copy or download it again." if cut else ""
-        raise file_error(path, cause + hint, line or error.lineno) from None
+        raise file_error(path, cause + _json_hint(error), line or error.lineno) from None
     except RecursionError:
         raise _too_deep(path, line) from None
     except ValueError as error:
@@ -156,6 +154,19 @@ def _encoding(head: bytes) -> str:
     if 0 not in odd and 2 * even.count(0) > len(even):
         return "utf-16-be"
     return "utf-8-sig"
+
+
+def _json_hint(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
+    if before in ("{", "[") and not after:
+        return " In JSON Lines, each record must be on one line."
+    if not after or error.msg.startswith("Unterminated"):
+        return " It looks cut off: copy or download it again."
+    if after.startswith(("//", "/*", "#", "```")):
+        return " JSON has no comments or code fences: remove it."
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return " Remove the comma before the bracket."
+    return ""
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -104,7 +104,7 @@ def _passages(chunks: Iterator[str]) -> Iterator[Passage]:
 
 def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
     """The objects of JSON Lines, or of one JSON list, each after its place in the file."""
-    if next(text_chunks(path), "").lstrip().startswith("[") and _suffix(path) == ".json":
+    if re.match(r"\s*\[\s*[{\]]", next(text_chunks(path), "")):
         for number, record in enumerate(read_json(path), 1):
             yield f"record {number}", record
         return

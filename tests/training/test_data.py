@@ -143,7 +143,7 @@ LINES = '{"text": "één"}\n{"text": "two\\n", "id": 2}\n'
         ("données.JSONL", LINES.replace("}\n", "}\r\n\r\n").encode("utf-16")),
         ("a.jsonl.gz", gzip.compress(LINES.encode())),
         ("a.json", LINES),
-        ("list.json", json.dumps([{"text": "één"}, {"text": "two"}], indent=2)),
+        ("list.jsonl", json.dumps([{"text": "één"}, {"text": "two"}], indent=2)),
         ("table.jsonl", [{"text": t, "prompt": None, "completion": None} for t in ("één", "two")]),
     ],
 )
