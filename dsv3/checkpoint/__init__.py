@@ -1,0 +1,1 @@
+"""Weights in and out: Hugging Face folders, and the table of their tensor names."""

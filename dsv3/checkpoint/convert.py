@@ -1,0 +1,106 @@
+"""Streams weights into a new folder in another type, one tensor at a time."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dsv3.checkpoint import block_scales, names, writing
+from dsv3.checkpoint.block_scales import FP8
+from dsv3.checkpoint.companions import read_companions
+from dsv3.checkpoint.folder import Folder
+from dsv3.checkpoint.tensor_files import Spec
+from dsv3.config import Config
+from dsv3.errors import UsageError
+from dsv3.files import file_error, printable
+
+Progress = Callable[[int, int], None]  # Bytes written so far, and in all.
+
+
+def convert(
+    source: str | Path, target: Path, dtype: torch.dtype, progress: Progress | None = None
+) -> dict[str, Spec]:
+    """Copies a Hugging Face folder into the published form. Returns the tensors written."""
+    folder = Folder(source).checked()
+    if target.resolve().is_relative_to(folder.path.resolve()):
+        raise file_error(target, "the target must lie outside the source. Name a new folder.")
+    if dtype == FP8 and any(weight.scales for weight in folder.weights.values()):
+        raise file_error(folder.path, "it is FP8 already. Quantising twice only loses precision.")
+    for note in folder.notes:
+        warnings.warn(printable(f"{folder.path}: {note}"), stacklevel=2)
+
+    def read(name: str) -> Tensor:
+        return folder.read(name if name in folder.weights else folder.table[name].source)
+
+    return export(folder.config, read, read_companions(folder.path), target, dtype, progress)
+
+
+def export(
+    config: Config,
+    read: Callable[[str], Tensor],
+    companions: Mapping[str, bytes],
+    target: Path,
+    dtype: torch.dtype,
+    progress: Progress | None = None,
+) -> dict[str, Spec]:
+    """Writes a new folder from `read`, which gives each tensor of `names.stored_tensors`."""
+    existed = target.exists()
+    if existed and (target.is_file() or any(p.name != writing.STAGING for p in target.iterdir())):
+        raise file_error(target, "it exists already. Name a new folder, or an empty one.")
+    table, specs = names.stored_tensors(config), stored_specs(config, dtype)
+    plans = writing.plan_files([specs])
+    document = writing.config_document(config, _unquantised(dtype), companions)
+    if dtype == FP8:
+        document["quantization_config"] = block_scales.quantization_config()
+
+    def tensors() -> Iterator[Tensor]:
+        done, total = 0, sum(spec.nbytes for spec in specs.values())
+        for name, stored in table.items():
+            weight = read(name) if all(stored.shape) else torch.empty(stored.shape, device="cpu")
+            for tensor in _converted(name, weight, specs[name].dtype):
+                done += tensor.nbytes
+                if progress:
+                    progress(done, total)
+                yield tensor
+
+    writing.begin(target)
+    try:
+        writing.write_files(target, plans[0], tensors())
+        writing.describe(target, plans, document, companions)
+    except BaseException:
+        writing.discard(target)
+        if not existed:
+            with contextlib.suppress(OSError):
+                target.rmdir()
+        raise
+    writing.publish(target)
+    return specs
+
+
+def stored_specs(config: Config, dtype: torch.dtype) -> dict[str, Spec]:
+    """Every tensor of a folder in `dtype`. In FP8, a weight is followed by its scales."""
+    specs = {}
+    for name, stored in names.stored_tensors(config).items():
+        if dtype == FP8 and names.is_quantised(name) and math.prod(stored.shape):
+            specs[name] = Spec(FP8, stored.shape)
+            specs[name + names.SCALE] = Spec(torch.float32, block_scales.scale_shape(stored.shape))
+        else:
+            specs[name] = Spec(writing.stored_dtype(name, _unquantised(dtype)), stored.shape)
+    return specs
+
+
+def _unquantised(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype == FP8 else dtype
+
+
+def _converted(name: str, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    if dtype != FP8:
+        return (weight.to(dtype),)
+    values, scales = block_scales.quantise(weight)
+    if not scales.isfinite().all():
+        raise UsageError(f"{name} holds NaN or infinity, which would spoil its whole FP8 block.")
+    return values, scales

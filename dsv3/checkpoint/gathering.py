@@ -1,0 +1,140 @@
+"""Brings each tensor's boxes to the one rank that writes it, a tensor at a time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dsv3.checkpoint.names import EMBEDDING, Stored, expert_name
+from dsv3.checkpoint.tensor_files import Box, Spec
+from dsv3.checkpoint.writing import stored_dtype
+from dsv3.errors import UsageError
+from dsv3.parallel.pieces import Piece, pieces
+from dsv3.parallel.state import parallel_of
+
+
+class Part(NamedTuple):
+    rank: int
+    box: Box
+
+
+class Ranks:
+    """The ranks that hold a model. A plain model is alone, even under torchrun."""
+
+    def __init__(self, model: nn.Module) -> None:
+        parallel = parallel_of(model)
+        self.group = parallel.mesh.cpu_group if parallel.distributed else None
+        self.rank = dist.get_rank(self.group) if self.group else 0
+        self.size = dist.get_world_size(self.group) if self.group else 1
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.group:
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def together(self, step: Callable[[], None], first_only: bool = False) -> None:
+        """Runs `step` and waits for all. If it fails on one rank, it fails on every rank."""
+        failure = None
+        try:
+            if self.rank == 0 or not first_only:
+                step()
+        except UsageError as error:
+            failure = error
+        for message in filter(None, self.gather(failure and str(failure))):
+            raise failure or UsageError(message)
+
+
+def span(piece: Piece) -> Box:
+    return tuple(slice(a, a + n) for a, n in zip(piece.offset, piece.tensor.shape, strict=True))
+
+
+def split_experts(name: str, box: Box) -> dict[str, Box]:
+    """The folder's tensors that a box of the model's tensor `name` touches, and its box of each."""
+    if ".experts." not in name:
+        return {name: box}
+    return {expert_name(name, expert): box[1:] for expert in range(box[0].start, box[0].stop)}
+
+
+def local_parts(piece: Piece) -> Iterator[tuple[str, Box, Tensor]]:
+    """A piece by the folder's names. The tensors are views of it."""
+    if piece.tensor.numel():
+        views = piece.tensor if ".experts." in piece.name else [piece.tensor]
+        for (name, box), view in zip(
+            split_experts(piece.name, span(piece)).items(), views, strict=True
+        ):
+            yield name, box, view
+
+
+class Gathering:
+    """Who writes each tensor of `table`, and the traffic that this takes."""
+
+    def __init__(
+        self, model: nn.Module, table: dict[str, Stored], dtype: torch.dtype | None, ranks: Ranks
+    ) -> None:
+        self.ranks = ranks
+        owned = [piece for piece in pieces(model) if piece.owner and piece.tensor.numel()]
+        self.local = {name: view for piece in owned for name, _, view in local_parts(piece)}
+        self.parts: dict[str, list[Part]] = defaultdict(list)
+        held = ranks.gather([(piece.name, span(piece), piece.tensor.dtype) for piece in owned])
+        for rank, spans in enumerate(held):
+            for source, whole, _ in spans:
+                for name, box in split_experts(source, whole).items():
+                    self.parts[name].append(Part(rank, box))
+        self.sources = {name: s.source if s.optional else name for name, s in table.items()}
+        self._check(table)
+        dtypes = {source: dtype or own for spans in held for source, _, own in spans}
+        self.specs = {
+            name: Spec(stored_dtype(name, dtypes.get(s.source, dtypes[EMBEDDING])), s.shape)
+            for name, s in table.items()
+        }
+        # Tensors that must travel go first, so that no rank waits while another writes its own.
+        order = sorted(table, key=lambda name: len(self.parts[self.sources[name]]) < 2)
+        self.writers, load = {}, [0] * ranks.size
+        for name in order:
+            holders = [part.rank for part in self.parts[self.sources[name]]]
+            self.writers[name] = writer = min(holders or [0], key=load.__getitem__)
+            load[writer] += self.specs[name].nbytes
+
+    def shares(self) -> list[dict[str, Spec]]:
+        shares: list[dict[str, Spec]] = [{} for _ in range(self.ranks.size)]
+        for name, writer in self.writers.items():
+            shares[writer][name] = self.specs[name]
+        return shares
+
+    def tensors(self) -> Iterator[Tensor]:
+        """This rank's share, whole and in order. Every rank must run it to its end."""
+        rank, group = self.ranks.rank, self.ranks.group
+        for name, writer in self.writers.items():
+            source, (dtype, shape) = self.sources[name], self.specs[name]
+            if writer != rank:
+                if source in self.local:
+                    dist.send(self.local[source].to("cpu", dtype).contiguous(), writer, group)
+                continue
+            whole = torch.empty(shape, dtype=dtype, device="cpu")
+            for holder, box in self.parts[source]:
+                if holder == rank:
+                    whole[box].copy_(self.local[source])
+                else:
+                    part = torch.empty(whole[box].shape, dtype=dtype, device="cpu")
+                    dist.recv(part, holder, group)
+                    whole[box] = part
+            yield whole
+
+    def _check(self, table: dict[str, Stored]) -> None:
+        """A model that was altered after it was built must not be saved with holes."""
+        fix = "Only a model that still matches its config can be saved."
+        for name in sorted(self.parts.keys() - table.keys()):
+            raise UsageError(f"The model has {name}, for which its config has no place. {fix}")
+        for name, stored in table.items():
+            boxes = [part.box for part in self.parts[self.sources[name]]]
+            held = sum(math.prod(s.stop - s.start for s in box) for box in boxes)
+            inside = all(
+                s.stop <= n for box in boxes for s, n in zip(box, stored.shape, strict=False)
+            )
+            if held != math.prod(stored.shape) or not inside:
+                raise UsageError(f"The model's {name} is absent or not {list(stored.shape)}. {fix}")

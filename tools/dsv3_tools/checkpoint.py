@@ -1,0 +1,86 @@
+"""Check a Hugging Face folder against its config, or convert it between FP8 and bfloat16."""
+
+import argparse
+import json
+from collections import Counter
+from pathlib import Path
+
+from dsv3.files import printable
+
+_DTYPES = {"bfloat16": "bfloat16", "fp8": "float8_e4m3fn", "float32": "float32"}
+_SHOWN_OF_A_KIND = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="{audit,convert}")
+    about = "Compare a folder with its config from the headers alone; exit with 1 if they differ."
+    audit = actions.add_parser("audit", help=about, description=about)
+    audit.add_argument("folder", metavar="FOLDER", help="a Hugging Face folder or a hub name")
+    about = "Stream a folder's weights into a new folder, in another type."
+    convert = actions.add_parser("convert", help=about, description=about)
+    convert.add_argument("source", metavar="SOURCE", help="a Hugging Face folder or a hub name")
+    convert.add_argument("target", metavar="TARGET", type=Path, help="a new or empty folder")
+    convert.add_argument(
+        "--dtype", choices=_DTYPES, default="bfloat16", help="of the target (default: bfloat16)"
+    )
+    for action in (audit, convert):
+        action.add_argument("--json", action="store_true", help="print one JSON document")
+
+
+def run(args: argparse.Namespace) -> int:
+    return _audit(args) if args.action == "audit" else _convert(args)
+
+
+def _audit(args: argparse.Namespace) -> int:
+    from dsv3.checkpoint.folder import Folder
+
+    folder = Folder(args.folder)
+    entries, problems = folder.entries.values(), folder.problems
+    report = {
+        "ok": not problems,
+        "files": len({entry.path for entry in entries}),
+        "tensors": len(entries),
+        "bytes": sum(entry.end - entry.start for entry in entries),
+        "dtypes": dict(Counter(entry.dtype for entry in entries)),
+        "notes": folder.notes,
+        "problems": [problem._asdict() for problem in problems],
+    }
+    if args.json:
+        print(json.dumps(report))
+        return int(bool(problems))
+    summary = "{tensors:,} tensors, {bytes:,} bytes in {files:,} file(s)".format(**report)
+    lines = [f"{folder.path}: {summary}", *folder.notes]
+    for kind, count in Counter(problem.kind for problem in problems).items():
+        shown = [problem for problem in problems if problem.kind == kind][:_SHOWN_OF_A_KIND]
+        lines += [f"{kind}: {count:,}", *(f"  {name} ({detail})" for _, name, detail in shown)]
+        if count > len(shown):
+            lines.append(f"  and {count - len(shown):,} more, which --json lists")
+    lines.append(f"It does {'not ' if problems else ''}match its config.")
+    print(printable("\n".join(lines)))
+    return int(bool(problems))
+
+
+def _convert(args: argparse.Namespace) -> int:
+    import torch
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
+    from dsv3.checkpoint.convert import convert
+
+    console, target = Console(stderr=True), args.target.expanduser()
+    columns = *Progress.get_default_columns(), DownloadColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("Converting", total=None)
+        specs = convert(
+            args.source,
+            target,
+            getattr(torch, _DTYPES[args.dtype]),
+            lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    size = sum(spec.nbytes for spec in specs.values())
+    report = {"target": str(target), "dtype": args.dtype, "tensors": len(specs), "bytes": size}
+    text = "Wrote {tensors:,} tensors, {bytes:,} bytes of {dtype}, to {target}".format(**report)
+    print(json.dumps(report) if args.json else printable(text))
+    return 0
