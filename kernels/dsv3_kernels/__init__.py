@@ -1,0 +1,16 @@
+"""Triton kernels for mixture-of-experts layers. `grouped_mm` and `route` are the public ones."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dsv3_kernels.ops import grouped_mm, route
+
+__all__ = ["grouped_mm", "route"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import Triton on first use: it has wheels for Linux only, and the twins don't need it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("dsv3_kernels.ops"), name)

@@ -33,7 +33,7 @@ def experts(
     """y[t] = Σ_k weights[t, k] · down[e] (silu(gate[e] x[t]) * up[e] x[t]), with e = ids[t, k]."""
     check_experts(x, weights, ids, gate, up, down)
     gate, up, down = (
-        w if sink is None else _Divert.apply(w, sink)
+        w if sink is None else _Divert.apply(w.detach() if x.requires_grad else w, x, sink)
         for w, sink in zip((gate, up, down), sinks, strict=True)
     )
     order = sort(ids, gate.shape[0])
@@ -43,14 +43,14 @@ def experts(
 
 
 class _Divert(torch.autograd.Function):
-    """Hands a weight's gradient to a sink."""
+    """Hands a weight's gradient to a sink. It takes x so as to run whenever x's gradient does."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, sink: Sink) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, x: Tensor, sink: Sink) -> Tensor:
         ctx.sink = sink
         return weight.view_as(weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
         ctx.sink(lambda buffer: buffer.add_(grad))
-        return None, None
+        return None, None, None

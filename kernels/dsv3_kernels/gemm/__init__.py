@@ -1,0 +1,1 @@
+"""The persistent grouped GEMMs. Each op's first arguments are its two operands and the offsets."""

@@ -1,0 +1,105 @@
+"""Read and write blocks through TMA or through pointers, so that each kernel is written once.
+
+An operand reaches a kernel as a descriptor, as (pointer, strides...), or, if its rows are to be
+gathered, as (pointer, strides..., index). Descriptors are made on the host: those made on the
+device need an allocator, which Triton keeps in a context variable that autograd's thread lacks.
+Rows get ragged descriptors, with which the hardware clips a block at its group's end.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from dsv3_kernels.gemm.tiles import Tile
+from dsv3_kernels.target import strided
+
+
+def rows_operand(x: Tensor, tile: Tile, block: list[int], index: Tensor | None = None) -> Any:
+    """For x [M, K], or x[index]."""
+    if index is not None:
+        return *strided(x), index
+    return create_ragged_descriptor(x, block) if tile.tma else strided(x)
+
+
+def is_transposed(w: Tensor) -> bool:
+    return w.stride(1) == 1
+
+
+def weight_operand(w: Tensor, tile: Tile) -> Any:
+    """For w [E, N, K], whichever of N and K is contiguous."""
+    if not tile.tma:
+        return strided(w)
+    if is_transposed(w):
+        return TensorDescriptor.from_tensor(w.mT, [1, tile.k, tile.n])
+    return TensorDescriptor.from_tensor(w, [1, tile.n, tile.k])
+
+
+@triton.jit
+def select(x, first, count, ROWS: tl.constexpr):
+    """A block of rows from `first`, for `load` and `store`. Only `count` of them exist."""
+    if isinstance(x, tl.tensor_descriptor):
+        block = (x, to_ragged_indices(first, count, 0))
+    else:
+        live = tl.arange(0, ROWS) < count
+        rows = first + tl.arange(0, ROWS)
+        if len(x) == 4:
+            rows = tl.load(x[3] + rows, live, 0)
+        block = (x[0] + rows.to(tl.int64)[:, None] * x[1], live[:, None], tl.cast(x[2], tl.int64))
+    return block
+
+
+@triton.jit
+def load(block, column, width, COLUMNS: tl.constexpr):
+    """Columns of the selected rows; zero past the last row and past `width`."""
+    if isinstance(block[0], tl.tensor_descriptor):
+        a, b, c = block[1]
+        values = block[0].load([a, b, c, column])
+        values = tl.reshape(values, (values.shape[2], COLUMNS))
+    else:
+        columns = (column + tl.arange(0, COLUMNS))[None, :]
+        values = tl.load(block[0] + columns * block[2], block[1] & (columns < width), 0.0)
+    return values
+
+
+@triton.jit
+def store(block, column, width, values):
+    if isinstance(block[0], tl.tensor_descriptor):
+        a, b, c = block[1]
+        box = tl.reshape(values.to(block[0].dtype), (1, 1, values.shape[0], values.shape[1]))
+        block[0].store([a, b, c, column], box)
+    else:
+        columns = (column + tl.arange(0, values.shape[1]))[None, :]
+        tl.store(block[0] + columns * block[2], values, block[1] & (columns < width))
+
+
+@triton.jit
+def load_weight(
+    w, expert, n, k, N, K, BN: tl.constexpr, BK: tl.constexpr, TRANSPOSED: tl.constexpr
+):
+    """w[expert, n : n + BN, k : k + BK].T"""
+    if isinstance(w, tl.tensor_descriptor):
+        if TRANSPOSED:
+            values = tl.reshape(w.load([expert, k, n]), (BK, BN))
+        else:
+            values = tl.trans(tl.reshape(w.load([expert, n, k]), (BN, BK)))
+    else:
+        ns, ks = (n + tl.arange(0, BN))[None, :], (k + tl.arange(0, BK))[:, None]
+        start = w[0] + expert.to(tl.int64) * w[1] + ns.to(tl.int64) * w[2]
+        values = tl.load(start + ks.to(tl.int64) * w[3], (ns < N) & (ks < K), 0.0)
+    return values
+
+
+@triton.jit
+def slices(x, COLUMNS: tl.constexpr):
+    """x as a tuple of blocks of COLUMNS, left to right. No value leaves its register."""
+    if x.shape[1] == COLUMNS:
+        parts = (x,)
+    else:
+        halves = tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1))
+        left, right = tl.split(halves)
+        parts = slices(left, COLUMNS) + slices(right, COLUMNS)
+    return parts

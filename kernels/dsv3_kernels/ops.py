@@ -1,0 +1,27 @@
+"""Every Triton operation, under the name and signature of its twin in `dsv3_kernels.twins`."""
+
+from dsv3_kernels.activation import swiglu
+from dsv3_kernels.contracts import Order, Sink
+from dsv3_kernels.expert_layer import experts
+from dsv3_kernels.grouped import grouped_mm
+from dsv3_kernels.moving import combine, gather
+from dsv3_kernels.norm import rms_norm
+from dsv3_kernels.rotary import rotate
+from dsv3_kernels.routing import route
+from dsv3_kernels.sorting import sort
+from dsv3_kernels.target import supports
+
+__all__ = [
+    "Order",
+    "Sink",
+    "combine",
+    "experts",
+    "gather",
+    "grouped_mm",
+    "rms_norm",
+    "rotate",
+    "route",
+    "sort",
+    "supports",
+    "swiglu",
+]

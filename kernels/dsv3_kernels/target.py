@@ -1,0 +1,153 @@
+"""Where a kernel is launched: on a GPU, in the interpreter, or nowhere for a tensor without data.
+
+Every op has one form, which makes it its own fake:
+
+    @custom_op
+    def name(x):
+        out = x.new_empty(...)
+        if target := target_of(x):
+            target.launch(kernel, programs, x, out)
+        return out
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import triton
+from torch import Tensor
+
+from dsv3_kernels import interpreter, tuning
+
+Choice = TypeVar("Choice")
+INTERPRETED = triton.knobs.runtime.interpret
+if INTERPRETED:
+    interpreter.repair()
+
+
+@dataclass(frozen=True)
+class Target:
+    """The interpreter, and the base of the others. It pays by the program, so takes big blocks."""
+
+    arch: int = 0  # 90 for sm_90
+    processors: int = 3
+    block: int = 2**16  # The elements that one program of a memory-bound kernel takes.
+
+    def launch(self, kernel: Any, programs: int, *args: Any, **options: Any) -> None:
+        """Grids have one axis, as CUDA stops the other two at 65,535."""
+        if programs:
+            kernel[(programs,)](*args, **options)
+
+    def choose(
+        self, key: tuple, choices: Sequence[Choice], trial: Callable[[Choice], None]
+    ) -> Choice:
+        """The fastest choice for the problem that `key` names. `trial` must be safe to repeat."""
+        return choices[0]
+
+    def rectangle(self, width: int) -> tuple[int, int]:
+        """The rows and columns of a block, for a memory-bound kernel over rows of `width`."""
+        columns = min(power_of_two(width), self.block // 4)
+        return self.block // columns, columns
+
+
+@dataclass(frozen=True)
+class Gpu(Target):
+    block: int = 2**12
+    index: int = 0
+    name: str = ""
+
+    def launch(self, kernel: Any, programs: int, *args: Any, **options: Any) -> None:
+        with torch.cuda.device(self.index):  # Triton launches on the current GPU, not the tensors'.
+            super().launch(kernel, programs, *args, **options)
+
+    def choose(
+        self, key: tuple, choices: Sequence[Choice], trial: Callable[[Choice], None]
+    ) -> Choice:
+        with torch.cuda.device(self.index):
+            capturing = torch.cuda.is_current_stream_capturing()
+            return tuning.fastest((self.name, *key), choices, trial, may_time=not capturing)
+
+
+_pinned: ContextVar[Target | None] = ContextVar("pinned", default=None)
+
+
+@contextmanager
+def pinned(target: Target) -> Iterator[None]:
+    """Send this thread's launches to `target`: to compile for a GPU, or interpret its tiles."""
+    token = _pinned.set(target)
+    try:
+        yield
+    finally:
+        _pinned.reset(token)
+
+
+def target_of(x: Tensor) -> Target | None:
+    """Where to launch for `x`; None if it is a meta or a fake tensor."""
+    if target := _pinned.get():
+        return target
+    if x.untyped_storage().device.type == "meta":
+        return None
+    if INTERPRETED:
+        return Target()
+    if not supports(x.device):
+        raise ValueError(
+            f"The Triton kernels need a CUDA GPU of sm_80 or later, and this tensor is on "
+            f"{x.device}. Move it, or set TRITON_INTERPRET=1 before Triton is first imported to "
+            f"run them slowly on the CPU."
+        )
+    return _gpu(x.device.index)
+
+
+def supports(device: torch.device | str) -> bool:
+    """Whether the compiled kernels run on `device`."""
+    device = torch.device(device)
+    return device.type == "cuda" and _is_recent(device.index)
+
+
+@torch.compiler.assume_constant_result
+def _is_recent(index: int | None) -> bool:
+    if torch.version.hip or not torch.cuda.is_available():
+        return False
+    return _gpu(torch.cuda.current_device() if index is None else index).arch >= 80
+
+
+@cache
+def _gpu(index: int) -> Gpu:
+    gpu = torch.cuda.get_device_properties(index)
+    return Gpu(10 * gpu.major + gpu.minor, gpu.multi_processor_count, index=index, name=gpu.name)
+
+
+def custom_op(name: str, mutates: tuple[str, ...] = ()) -> Callable[[Callable], Any]:
+    """Register a function as torch.ops.dsv3.<name>, and as that op's fake."""
+
+    def register(function: Callable) -> Any:
+        op = torch.library.custom_op(f"dsv3::{name}", function, mutates_args=mutates)
+        op.register_fake(function)
+        return op
+
+    return register
+
+
+def check_floats(*tensors: Tensor) -> None:
+    for x in tensors:
+        if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise ValueError(f"This kernel takes float32, float16 or bfloat16, not {x.dtype}")
+
+
+def strided(x: Tensor) -> tuple:
+    """A kernel argument: the pointer, then each stride."""
+    return (x, *x.stride())
+
+
+def cdiv(a: int, b: int) -> int:
+    """triton.cdiv, for symbolic sizes too."""
+    return (a + b - 1) // b
+
+
+def power_of_two(n: int) -> int:
+    """The least one that holds `n`."""
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,92 @@
+"""Calls that reach every kernel, on meta tensors, for compiling without a GPU.
+
+To have another kernel compiled and checked, call its wrapper from a function listed in WORKLOADS.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsv3_kernels import ops
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """What the kernels see of a model. The defaults are DeepSeek-V3's."""
+
+    hidden: int = 7168
+    expert_width: int = 2048
+    experts: int = 256
+    top_k: int = 8
+    n_group: int = 8
+    topk_group: int = 4
+    scoring: str = "sigmoid"
+    group_score: str = "top2"
+    normalize: bool = True
+    biased: bool = True
+    heads: int = 128
+    head_width: int = 192
+    rotary_width: int = 64
+    latents: tuple[int, ...] = (1536, 512)
+    dtype: torch.dtype = torch.bfloat16
+
+    def tensor(self, *size: int, dtype: torch.dtype | None = None) -> Tensor:
+        x = torch.empty(size, dtype=dtype or self.dtype, device="meta")
+        return x.requires_grad_(x.is_floating_point())
+
+    def tokens_for(self, rows_each: int) -> int:
+        return max(rows_each * self.experts // self.top_k, 1)
+
+
+def backward(y: Tensor) -> None:
+    y.backward(torch.empty_like(y))
+
+
+def routing(s: Shapes, rows_each: int) -> None:
+    tokens = s.tokens_for(rows_each)
+    options: dict[str, Any] = {"scoring": s.scoring, "group_score": s.group_score}
+    options |= {"n_group": s.n_group, "topk_group": s.topk_group, "normalize": s.normalize}
+    bias = s.tensor(s.experts, dtype=torch.float32) if s.biased else None
+    logits = s.tensor(tokens, s.experts, dtype=torch.float32)
+    weights, ids = ops.route(logits, bias, top_k=s.top_k, **options)
+    order = ops.sort(ids, s.experts)
+    backward(ops.combine(ops.gather(s.tensor(tokens, s.hidden), order), order, weights))
+
+
+def grouped(s: Shapes, rows_each: int) -> None:
+    x, offsets = s.tensor(rows_each * s.experts, s.hidden), s.tensor(s.experts, dtype=torch.int32)
+    backward(ops.grouped_mm(x, s.tensor(s.experts, s.expert_width, s.hidden), offsets))
+
+
+def expert_layer(s: Shapes, rows_each: int) -> None:
+    tokens = s.tokens_for(rows_each)
+    x, ids = s.tensor(tokens, s.hidden), s.tensor(tokens, s.top_k, dtype=torch.int64)
+    weights = s.tensor(tokens, s.top_k, dtype=torch.float32)
+    gate, up = (s.tensor(s.experts, s.expert_width, s.hidden) for _ in range(2))
+    down = s.tensor(s.experts, s.hidden, s.expert_width)
+
+    def sink_for(w: Tensor) -> ops.Sink:
+        return lambda add: add(torch.empty_like(w, dtype=torch.float32))
+
+    with torch.no_grad():
+        ops.experts(x, weights, ids, gate, up, down)
+    for sinks in (None, None, None), (sink_for(gate), sink_for(up), sink_for(down)):
+        backward(ops.experts(x, weights, ids, gate, up, down, sinks=sinks))
+
+
+def pointwise(s: Shapes, rows_each: int) -> None:
+    tokens = s.tokens_for(rows_each)
+    for width in (s.hidden, *s.latents):
+        backward(ops.rms_norm(s.tensor(tokens, width), s.tensor(width), 1e-6))
+    backward(ops.swiglu(s.tensor(tokens, s.expert_width), s.tensor(tokens, s.expert_width)))
+    cos = s.tensor(1, tokens, s.rotary_width // 2, dtype=torch.float32).detach()
+    for heads, width in (s.heads, s.head_width), (1, s.rotary_width):
+        for interleaved in True, False:
+            backward(ops.rotate(s.tensor(2, tokens, heads, width), cos, cos, interleaved))
+
+
+WORKLOADS: tuple[Callable[[Shapes, int], None], ...] = (expert_layer, grouped, routing, pointwise)
+ROWS_EACH = (1024, 64, 2)  # Rows an expert: one count from each range that has its own tiles.
