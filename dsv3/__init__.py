@@ -1,0 +1,37 @@
+"""DeepSeek-V3 in PyTorch. The names below are the public interface; all else is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dsv3.checkpoint.huggingface import load_pretrained as load_pretrained
+    from dsv3.checkpoint.huggingface import save_pretrained as save_pretrained
+    from dsv3.config import Config as Config
+    from dsv3.model.transformer import DeepseekV3 as DeepseekV3
+    from dsv3.parallel.layout import Layout as Layout
+    from dsv3.parallel.parallelize import parallelize as parallelize
+    from dsv3.training.trainer import Trainer as Trainer
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `dsv3 --help` doesn't wait for torch.
+_EXPORTS = {
+    "Config": "dsv3.config",
+    "DeepseekV3": "dsv3.model.transformer",
+    "Layout": "dsv3.parallel.layout",
+    "Trainer": "dsv3.training.trainer",
+    "load_pretrained": "dsv3.checkpoint.huggingface",
+    "parallelize": "dsv3.parallel.parallelize",
+    "save_pretrained": "dsv3.checkpoint.huggingface",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'dsv3' has no attribute {name!r}")
+    return getattr(import_module(_EXPORTS[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

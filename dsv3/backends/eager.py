@@ -1,0 +1,120 @@
+"""The reference: each operation as the paper states it. The other backends are checked against it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+
+from dsv3_kernels import twins
+
+
+class Backend:
+    """The `eager` backend, and the base that the faster ones override."""
+
+    name = "eager"
+    # Moving rows between ranks is bookkeeping, not mathematics; see `dsv3_kernels.twins`.
+    sort = staticmethod(twins.sort)
+    gather = staticmethod(twins.gather)
+    combine = staticmethod(twins.combine)
+
+    def on(self, device: torch.device) -> "Backend":
+        """The backend that does the work for tensors on `device`."""
+        return self
+
+    def supports(self, device: torch.device) -> bool:
+        return True
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(x, weight)
+
+    def float_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """The router's product, in float32: rounding it would change the choice of experts."""
+        return F.linear(_precise(x), _precise(weight))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = _precise(x)
+        return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).type_as(x)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return F.silu(gate) * up
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        """Turn the last R values of each head of x [B, S, H, W], in pairs."""
+        width = 2 * cos.shape[-1]
+        plain, rotary = x.split([x.shape[-1] - width, width], -1)
+        a, b = (rotary[..., 0::2], rotary[..., 1::2]) if interleaved else rotary.chunk(2, -1)
+        cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
+        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2)
+        return torch.cat([plain, turned.flatten(-2).type_as(x)], -1)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """(10), on [B, S, H, width]. Where queries are fewer than keys, they are the last ones."""
+        width = v.shape[-1]
+        if not q.is_cuda:  # With unequal widths the CPU would store all S × S scores.
+            widest = max(width, q.shape[-1])
+            q, k, v = (_widen(t, widest) for t in (q, k, v))
+        mask = None if q.shape[1] == k.shape[1] else causal_lower_right(q.shape[1], k.shape[1])
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+        return out.transpose(1, 2)[..., :width]
+
+    def route(
+        self,
+        logits: Tensor,  # [T, E]
+        bias: Tensor | None,
+        *,
+        top_k: int,
+        n_group: int,
+        topk_group: int,
+        group_score: str,
+        scoring: str,
+        normalize: bool,
+        scale: float,
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's weights and experts, both [T, K]."""
+        scores = logits.sigmoid() if scoring == "sigmoid" else logits.softmax(-1)  # (15)
+        # (16): the bias steers the choice, and has no part in the weights.
+        biased = scores if bias is None else scores + bias
+        groups = biased.detach().unflatten(-1, (n_group, -1))
+        best = groups.sort(descending=True).values[..., : 2 if group_score == "top2" else 1]
+        dropped = _ranking(best.sum(-1))[:, topk_group:, None].expand(-1, -1, groups.shape[-1])
+        experts = _ranking(groups.scatter(1, dropped, -torch.inf).flatten(1))[:, :top_k]
+        weights = scores.gather(1, experts)  # (14)
+        if normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)  # (13)
+        return scale * weights, experts
+
+    def experts(
+        self,
+        x: Tensor,  # [T, D]
+        weights: Tensor,  # [T, K]
+        experts: Tensor,  # [T, K], where -1 is skipped
+        gate: Tensor,  # [E, I, D]
+        up: Tensor,  # [E, I, D]
+        down: Tensor,  # [E, D, I]
+        pairs: int | None = None,  # how many of `experts` are not -1, where any is
+    ) -> Tensor:
+        """The routed sum of (12): [T, D]."""
+        out = torch.zeros_like(_precise(x))
+        for expert, (w_gate, w_up, w_down) in enumerate(zip(gate, up, down, strict=True)):
+            token, slot = torch.where(experts == expert)
+            # With no work at all, one expert still runs, so that the gradients are zero, not None.
+            if len(token) or (expert == 0 and (pairs == 0 or not len(x))):
+                u = x[token]
+                y = self.linear(self.swiglu(self.linear(u, w_gate), self.linear(u, w_up)), w_down)
+                out.index_add_(0, token, weights[token, slot, None] * y)
+        return out.type_as(x)
+
+
+def _precise(x: Tensor) -> Tensor:
+    """At least float32. A model in float64 stays there, to serve as an oracle."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _ranking(values: Tensor) -> Tensor:
+    """Indices from the largest value down. Unlike `topk`, it gives ties to the lower index."""
+    return values.argsort(dim=-1, descending=True, stable=True)
+
+
+def _widen(x: Tensor, width: int) -> Tensor:
+    return F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x

@@ -1,0 +1,58 @@
+"""How a command ends when something goes wrong: the first error is shown, and only that one."""
+
+import os
+import re
+import sys
+import traceback
+from pathlib import Path
+
+from dsv3.errors import NotFiniteError, UsageError
+from dsv3.files import printable
+
+_LOST_PEER = re.compile(r"timed out|connection (closed|reset)|broken pipe", re.IGNORECASE)
+
+
+def report(error: BaseException) -> int:
+    """Show `error`, unless another rank on this machine failed first, and give the exit status."""
+    ranks = int(os.getenv("WORLD_SIZE", "1"))
+    message, status = _describe(error, f"rank {os.getenv('RANK')}: " if ranks > 1 else "")
+    _print_if_first(message)
+    if ranks > 1:  # An orderly exit would wait for collectives that may never finish.
+        sys.stdout.flush()
+        os._exit(status)
+    return status
+
+
+def _describe(error: BaseException, rank: str) -> tuple[str, int]:
+    causes = [error]
+    while causes[-1].__cause__:  # torch's pipeline stages wrap what a layer raises.
+        causes.append(causes[-1].__cause__)
+    for cause in causes:
+        if isinstance(cause, UsageError | NotFiniteError):
+            return f"error: {printable(cause)}", 2 if isinstance(cause, UsageError) else 1
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted.", 130
+    if isinstance(error, OSError) and error.errno:
+        return f"error: {rank}{printable(error)}", 2
+    if rank and isinstance(error, RuntimeError) and _LOST_PEER.search(str(causes[-1])):
+        return (
+            f"error: {rank}another rank stopped answering. If it failed, its own error is on its "
+            f"machine; if it is only slow, raise --timeout. ({printable(causes[-1])})"
+        ), 1
+    return f"error: {rank}failed.\n{''.join(traceback.format_exception(error))}", 1
+
+
+def _print_if_first(message: str) -> None:
+    # torchrun gives each rank this file, in a folder of its own beside the others'.
+    own = Path(os.getenv("TORCHELASTIC_ERROR_FILE", ""))
+    if len(own.parents) < 3 or not own.parents[1].is_dir():
+        print(message, file=sys.stderr, flush=True)
+        return
+    import fcntl
+
+    with (own.parents[1] / "first-error").open("a") as shown:
+        # The others wait for the lock: once one of them exits, torchrun ends all.
+        fcntl.flock(shown, fcntl.LOCK_EX)
+        if not os.fstat(shown.fileno()).st_size:
+            print(message, file=sys.stderr, flush=True)
+            print(message, file=shown, flush=True)

@@ -1,0 +1,120 @@
+"""The flags that mean the same in every command that takes them."""
+
+import math
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Callable
+from dataclasses import fields
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dsv3.config import Config
+from dsv3.errors import UsageError
+from dsv3.parallel.layout import RECOMPUTE, SCHEDULES, ZERO_STAGES, Layout
+from dsv3.presets import PRESETS
+
+BATCH_SIZE, SEQ_LEN = 16, 128
+
+
+def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value < 2**63:
+            what = "a whole number" if kind is int else "a number"
+            raise ArgumentTypeError(f"{text!r} is not {what} from {least} up")
+        return value
+
+    return number
+
+
+def whole_numbers(text: str) -> tuple[int, ...]:
+    return tuple(at_least(0)(part) for part in text.split(","))
+
+
+def add_model_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "--model",
+        default="tiny",
+        help=f"a preset ({', '.join(PRESETS)}) or config.json, for fresh weights; "
+        "or a Hugging Face folder, for its weights",
+    )
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a config field")
+    add("--backend", choices=("auto", "eager", "torch", "triton"), default="auto")
+    add("--device", choices=("cpu", "cuda"), help="default: cuda where there is a GPU")
+    add("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16 on cuda, else float32")
+    add("--seed", type=at_least(0), default=0)
+    parser.add_argument("--config", type=Path, metavar="TOML", help="these options; flags win")
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+
+
+def add_batch_flags(parser: ArgumentParser) -> None:
+    add, size = parser.add_argument_group("batch").add_argument, at_least(1)
+    add("--batch-size", type=size, help=f"sequences a step, over all ranks (default: {BATCH_SIZE})")
+    add("--micro-batch-size", type=size, help="sequences a forward call (default: all that can)")
+    add("--seq-len", type=size, help=f"tokens a sequence (default: {SEQ_LEN})")
+
+
+def add_layout_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("layout", "The world size is pp × dp × cp × tp.")
+    add, size = group.add_argument, at_least(1)
+    add("--pp", type=size, help="pipeline ranks")
+    add("--dp", type=size, help="data-parallel ranks (default: those that are left)")
+    add("--cp", type=size, help="ranks that split each sequence in attention")
+    add("--tp", type=size, help="ranks that split heads, MLP columns and the vocabulary")
+    add("--ep", type=size, help="ranks that split the experts; ep × etp divides dp × cp × tp")
+    add("--etp", type=size, help="ranks that split each expert (default: tp when ep is 1, else 1)")
+    add("--sp", action=BooleanOptionalAction, help="sequence parallelism over the tp ranks")
+    add("--zero", type=int, choices=ZERO_STAGES, help="shard nothing, the optimizer, or all")
+    add("--schedule", choices=SCHEDULES, help="of the pipeline (default: 1f1b)")
+    add("--split", type=whole_numbers, metavar="N,N", help="layers a stage (default: equal cost)")
+    add("--recompute", choices=RECOMPUTE, help="what backward works out again (default: none)")
+
+
+def add_rank_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout",
+        type=at_least(1),
+        default=600,
+        metavar="SECONDS",
+        help="how long a rank waits for the others (default: %(default)s)",
+    )
+
+
+def layout_from(args: Namespace) -> Layout:
+    given = {field.name: getattr(args, field.name, None) for field in fields(Layout)}
+    return Layout(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+
+
+class Batch(NamedTuple):
+    size: int
+    micro_size: int
+    seq_len: int
+
+
+def batch_from(args: Namespace, layout: Layout, config: Config) -> Batch:
+    """For a resolved layout. What the user left open is made to fit; what they gave is checked."""
+    dp, multiple = layout.dp or 1, layout.sequence_multiple
+    usual = min(SEQ_LEN, config.max_position_embeddings)
+    seq_len = args.seq_len or max(multiple, usual - usual % multiple)
+    if seq_len % multiple:
+        raise UsageError(
+            f"A sequence length of {seq_len} can't be split by cp={layout.cp}"
+            f"{f' and sp over tp={layout.tp}' if layout.sp else ''}; "
+            f"use a multiple of {multiple}: {_around(seq_len, multiple)}."
+        )
+    unit = dp * (args.micro_batch_size or 1)
+    size = args.batch_size or unit * next(filter(layout.accepts, count(-(-BATCH_SIZE // unit))))
+    if size % dp:
+        raise UsageError(
+            f"dp={dp} does not divide a batch size of {size}; use {_around(size, dp)}."
+        )
+    return Batch(size, layout.micro_batch_size(size // dp, args.micro_batch_size), seq_len)
+
+
+def _around(number: int, multiple: int) -> str:
+    below = number - number % multiple
+    return f"{below} or {below + multiple}" if below else str(multiple)

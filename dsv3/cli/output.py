@@ -1,0 +1,59 @@
+"""What commands print. Under torchrun only rank 0 speaks."""
+
+import json
+import math
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from dsv3.files import printable
+
+
+def speaks() -> bool:
+    return os.getenv("RANK", "0") == "0"
+
+
+def say(text: str, *, aside: bool = False) -> None:
+    """One line. An aside goes to standard error, which keeps it out of JSON and generated text."""
+    if speaks():
+        print(printable(text), file=sys.stderr if aside else sys.stdout, flush=True)
+
+
+def show_warning(message: Any, category: Any, filename: str, lineno: int, *_: Any) -> None:
+    if category is UserWarning:
+        say(f"warning: {message}", aside=True)
+    elif speaks():
+        sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
+
+
+def print_json(document: Any) -> None:
+    """Strict JSON: a number that isn't finite becomes null."""
+    if speaks():
+        print(json.dumps(_finite(document)), flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: int = 1) -> None:
+    """Columns from `right` on are aligned to the right. Cells are text, never markup."""
+    if not speaks():
+        return
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for position, title in enumerate(header):
+        table.add_column(title, justify="right" if position >= right else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

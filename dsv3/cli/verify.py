@@ -1,0 +1,82 @@
+"""Check a layout's loss and gradients against one rank running the eager backend."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from dsv3.cli import flags
+from dsv3.cli.output import print_json, print_table, say
+from dsv3.cli.setup import Setup, set_up
+
+if TYPE_CHECKING:
+    from dsv3.verification.compare import Check
+    from dsv3.verification.reference import Reference
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    flags.add_model_flags(parser)
+    flags.add_batch_flags(parser)
+    flags.add_layout_flags(parser)
+    flags.add_rank_flags(parser)
+    parser.add_argument("--steps", type=flags.at_least(1), default=1, help="default: %(default)s")
+    parser.set_defaults(dtype="float32")
+
+
+def run(args: Namespace) -> int:
+    setup = set_up(args)
+    batch = flags.batch_from(args, setup.layout, setup.config)
+    from dsv3.parallel.launch import on_rank_zero
+    from dsv3.training.trainer import Trainer
+    from dsv3.verification.compare import compare, first_fault
+    from dsv3.verification.reference import LR
+
+    reference = _reference(setup, batch, args.steps)
+    model = setup.model(training=True)
+    say(f"Verifying {args.model} with {setup.describe(model)}", aside=args.json)
+    trainer = Trainer(model, lr=LR, micro_batch_size=batch.micro_size, dtype=setup.dtype)
+    checks = compare(trainer, reference)
+    fault = first_fault(checks)
+    if args.json:
+        found = {"first_fault": fault and asdict(fault), "checks": list(map(asdict, checks))}
+        print_json({"ok": not fault, **found})
+    else:
+        _print(checks, fault)
+    return on_rank_zero(lambda: 1 if fault else 0)  # No rank exits before the table is out.
+
+
+def _reference(setup: Setup, batch: flags.Batch, steps: int) -> "Reference":
+    """Each rank works it out for itself, so that only the verdicts have to travel."""
+    import torch
+
+    from dsv3.parallel.build import build
+    from dsv3.parallel.capacity import require_room
+    from dsv3.verification.reference import record
+
+    weights = sum(p.numel() for p in build(setup.config, device="meta").parameters())
+    require_room(
+        24 * weights,  # Float32 weights, gradients, two moments, and copies of the first two.
+        setup.device,
+        "the unsharded reference",
+        "Verify fewer or smaller layers, as with --set num_hidden_layers=4 --set n_routed_experts=16.",
+    )
+    setup.join()
+    model = setup.fill(build(setup.config, device=setup.device, backend="eager", seed=setup.seed))
+    generator = torch.Generator().manual_seed(setup.seed)
+    shape = steps, batch.size, batch.seq_len + 1
+    batches = torch.randint(setup.config.vocab_size, shape, generator=generator)
+    return record(model, list(batches))
+
+
+def _print(checks: list["Check"], fault: "Check | None") -> None:
+    shown = [c for c in checks if not c.ok or c.kind not in ("weight", "output")]
+    rows = []
+    for c in sorted(shown, key=lambda check: check.kind == "gradient"):
+        numbers = ["" if n is None else f"{n:.6f}" for n in (c.value, c.reference)]
+        name = c.name if c.kind in ("number", "bias", "routing") else f"{c.kind} {c.name}"
+        rows.append([name, *numbers, f"{c.error:.1e}", f"{c.limit:.0e}", "ok" if c.ok else "WRONG"])
+    print_table(["check", "layout", "one rank", "error", "limit", ""], rows)
+    if fault:
+        where = f"the {fault.kind} of {fault.name}" if "." in fault.name else fault.name
+        say(f"FAILED. The first fault is in {where}: {fault.fault or 'it differs'}.")
+    else:
+        say(f"OK: all {len(checks)} checks match one eager rank.")

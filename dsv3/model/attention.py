@@ -1,0 +1,69 @@
+"""Multi-head latent attention: equations (1) to (11)."""
+
+from collections.abc import Callable
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from dsv3.backends import Backend
+from dsv3.config import Config
+from dsv3.model.layers import Linear, RMSNorm
+from dsv3.model.rope import Rotary, softmax_scale
+
+LATENT_EPS = 1e-6  # The published code uses this for both latents, whatever `rms_norm_eps` says.
+
+# (attention, queries [B, S, H, N+R], latent [B, S, C], rotary key [B, S, R]) -> [B, S, H, value]
+Core = Callable[["Attention", Tensor, Tensor, Tensor], Tensor]
+
+
+def whole_sequence(attention: "Attention", q: Tensor, latent: Tensor, k_rope: Tensor) -> Tensor:
+    """The plain core (10). Context parallelism and the generation cache bring their own."""
+    return attention.backend.attend(q, *attention.keys_values(latent, k_rope), attention.scale)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config, backend: Backend) -> None:
+        super().__init__()
+        c = self.config = config
+        hidden, heads = c.hidden_size, c.num_attention_heads
+        self.q_width = c.qk_nope_head_dim + c.qk_rope_head_dim
+        self.kv_width = c.qk_nope_head_dim + c.v_head_dim
+        if c.q_lora_rank:
+            self.q_a_proj = Linear(hidden, c.q_lora_rank, backend)  # W^DQ
+            self.q_a_layernorm = RMSNorm(c.q_lora_rank, LATENT_EPS, backend)
+            self.q_b_proj = Linear(c.q_lora_rank, heads * self.q_width, backend)  # W^UQ, W^QR
+        else:
+            self.q_proj = Linear(hidden, heads * self.q_width, backend)
+        compressed = c.kv_lora_rank + c.qk_rope_head_dim
+        self.kv_a_proj_with_mqa = Linear(hidden, compressed, backend)  # W^DKV, W^KR
+        self.kv_a_layernorm = RMSNorm(c.kv_lora_rank, LATENT_EPS, backend)
+        self.kv_b_proj = Linear(c.kv_lora_rank, heads * self.kv_width, backend)  # W^UK, W^UV
+        self.o_proj = Linear(heads * c.v_head_dim, hidden, backend)  # W^O
+        self.fan_out = nn.Identity()
+        self.core: Core = whole_sequence
+        self.scale, self.backend = softmax_scale(c), backend
+
+    def forward(self, x: Tensor, rotary: Rotary, core: Core | None = None) -> Tensor:  # [B, S, D]
+        c = self.config
+        q_latent = self.q_a_layernorm(self.q_a_proj(x)) if c.q_lora_rank else x  # (6)
+        q = self.queries(self.fan_out(q_latent), rotary)
+        latent, k_rope = self.kv_a_proj_with_mqa(x).split([c.kv_lora_rank, c.qk_rope_head_dim], -1)
+        latent = self.fan_out(self.kv_a_layernorm(latent))  # (1)
+        k_rope = self.rotate(self.fan_out(k_rope).unsqueeze(2), rotary).squeeze(2)  # (3)
+        heads = (core or self.core)(self, q, latent, k_rope)  # (10)
+        return self.o_proj(heads.flatten(2))  # (11)
+
+    def queries(self, q_latent: Tensor, rotary: Rotary) -> Tensor:
+        """(7) to (9): [B, S, H, N+R]."""
+        q = self.q_b_proj(q_latent) if self.config.q_lora_rank else self.q_proj(q_latent)
+        return self.rotate(rearrange(q, "b s (h w) -> b s h w", w=self.q_width), rotary)
+
+    def keys_values(self, latent: Tensor, k_rope: Tensor) -> tuple[Tensor, Tensor]:
+        """(2), (4) and (5). All heads share the one rotary key."""
+        kv = rearrange(self.kv_b_proj(latent), "b s (h w) -> b s h w", w=self.kv_width)
+        k_nope, v = kv.split([self.config.qk_nope_head_dim, self.config.v_head_dim], -1)
+        return torch.cat([k_nope, k_rope.unsqueeze(2).expand(*kv.shape[:3], -1)], -1), v
+
+    def rotate(self, heads: Tensor, rotary: Rotary) -> Tensor:
+        return self.backend.rotate(heads, rotary.cos, rotary.sin, self.config.rope_interleave)

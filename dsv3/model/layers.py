@@ -1,0 +1,45 @@
+"""Linear, RMSNorm and the SwiGLU MLP. They hold the weights; a backend does the arithmetic."""
+
+import torch
+from torch import Tensor, nn
+
+from dsv3.backends import Backend
+
+
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, backend: Backend) -> None:
+        super().__init__(inputs, outputs, bias=False)
+        self.backend = backend
+
+    def reset_parameters(self) -> None:
+        """The whole model is filled at once, by `first_weights`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.backend.linear(x, self.weight)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float, backend: Backend) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width))
+        self.eps, self.backend = eps, backend
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.backend.rms_norm(x, self.weight, self.eps)
+
+
+class MLP(nn.Module):
+    """The FFN of the leading dense layers, and of the shared experts."""
+
+    def __init__(self, hidden: int, width: int, backend: Backend) -> None:
+        super().__init__()
+        self.gate_proj = Linear(hidden, width, backend)
+        self.up_proj = Linear(hidden, width, backend)
+        self.down_proj = Linear(width, hidden, backend)
+        self.backend = backend
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.activation(self.gate_proj(x), self.up_proj(x)))
+
+    def activation(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.backend.swiglu(gate, up)

@@ -1,0 +1,59 @@
+"""The whole model. Modules and weights are named as in the published checkpoints."""
+
+import torch
+from torch import Tensor, nn
+
+from dsv3.backends import Backend, get_backend
+from dsv3.config import Config
+from dsv3.model.block import Block, PredictionBlock
+from dsv3.model.first_weights import fill_first_weights
+from dsv3.model.layers import Linear, RMSNorm
+from dsv3.model.rope import rotary_at
+from dsv3.model.router import Router
+
+
+class Decoder(nn.Module):
+    """Holds what the checkpoints keep under `model.`; prediction modules follow the layers."""
+
+    def __init__(self, config: Config, backend: Backend) -> None:
+        super().__init__()
+        table = torch.empty(config.vocab_size, config.hidden_size)
+        self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False)
+        self.layers = nn.ModuleDict()  # So that a pipeline stage can drop layers and keep names.
+        for index in range(config.num_hidden_layers + config.num_nextn_predict_layers):
+            kind = Block if index < config.num_hidden_layers else PredictionBlock
+            self.layers[str(index)] = kind(config, index, backend)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, backend)
+
+
+class DeepseekV3(nn.Module):
+    """DeepSeek-V3 with fresh weights, which depend on `seed` alone.
+
+    Without a seed, one is drawn from torch's generator. Built on the meta device, the model holds
+    no memory, and `parallelize` then fills in each rank's part of those same weights.
+    """
+
+    def __init__(self, config: Config, backend: str = "auto", *, seed: int | None = None) -> None:
+        super().__init__()
+        self.config, self.backend = config, get_backend(backend)
+        self.model = Decoder(config, self.backend)
+        self.fan_out = nn.Identity()
+        self.lm_head = Linear(config.hidden_size, config.vocab_size, self.backend)
+        if config.tie_word_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+        self.seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        for name, tensor in (*self.named_parameters(), *self.named_buffers()):
+            fill_first_weights(name, tensor, self.seed, config.initializer_range)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """int64 [B, S] -> the next token's logits [B, S, V]."""
+        rotary = rotary_at(torch.arange(tokens.shape[1], device=tokens.device)[None], self.config)
+        h = self.model.embed_tokens(tokens)
+        for index in range(self.config.num_hidden_layers):
+            h, _ = self.model.layers[str(index)](h, rotary)
+        return self.lm_head(self.fan_out(self.model.norm(h)))
+
+    def routers(self) -> dict[int, Router]:
+        """The router of each layer that has one, by the layer's index."""
+        layers = self.model.layers.items()
+        return {int(i): m for i, block in layers for m in block.modules() if isinstance(m, Router)}

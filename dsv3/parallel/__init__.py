@@ -1,0 +1,1 @@
+"""Everything that spreads the model over ranks. Start reading at `parallelize.py`."""

@@ -1,0 +1,124 @@
+"""The gradients of ZeRO 0 and 1: flat float32 buffers, each reduced once a step."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from dsv3.parallel.pieces import local
+from dsv3.parallel.state import Parallel
+from dsv3.torch_private import foreach_copy
+
+ALIGNMENT = 64  # Elements. Kernels want each weight and gradient to start on a whole cache line.
+
+
+@dataclass(eq=False)
+class Master:
+    """The float32 values that this rank's optimizer updates for one parameter."""
+
+    name: str
+    parameter: nn.Parameter
+    values: Tensor  # The local shard or, under ZeRO-1, a flat and perhaps empty run of it.
+    start: int  # Where that run starts in the flattened shard.
+    owner: bool  # True on exactly one of the ranks that hold these same values.
+
+
+class Bucket:
+    """Parameters whose gradients are ready together, and are summed over the same ranks.
+
+    Under ZeRO-1 each of those ranks keeps the masters of an equal span of the buffer.
+    """
+
+    def __init__(self, named: dict[str, nn.Parameter], parallel: Parallel, dtype: torch.dtype):
+        name, first = next(iter(named.items()))
+        self.axis, self.copies = parallel.gradient_axis(name, first), parallel.copy_axis(name)
+        self.sliced = parallel.layout.zero == 1 and self.axis.size > 1
+        sizes = [local(p).numel() for p in named.values()]
+        *self.starts, end = accumulate((n + -n % ALIGNMENT for n in sizes), initial=0)
+        share = -(-end // self.axis.size) if self.sliced else end
+        share += -share % ALIGNMENT
+        self.size = share * self.axis.size if self.sliced else share
+        own = share * self.axis.index if self.sliced else 0
+        self.span = slice(own, own + share)
+        self.work: dist.Work | None = None
+        self.started = False
+
+        self.masters = []
+        for (name, p), at, size in zip(named.items(), self.starts, sizes, strict=True):
+            start, stop = (min(max(edge - at, 0), size) for edge in (own, own + share))
+            values = local(p).detach()
+            if self.sliced:
+                values = values.flatten()[start:stop].to(torch.float32, copy=True)
+            elif dtype == torch.float32 and not isinstance(p, DTensor):
+                values = p
+            else:
+                values = values.float()
+            self.masters.append(Master(name, p, values, start, parallel.owns(name, p, self.sliced)))
+
+    def allocate(self) -> None:
+        """Call once the parameters have the dtype that they compute in."""
+        shards = [local(master.parameter) for master in self.masters]
+        self.gradient = shards[0].new_zeros(self.size, dtype=torch.float32)
+        self.gradients = self._views(self.gradient)
+        if self.sliced:
+            self.weight = shards[0].new_zeros(self.size)
+            for shard, view in zip(shards, self._views(self.weight), strict=True):
+                shard.data = view.copy_(shard.detach())
+        self.published = self.own([shard.detach() for shard in shards])
+        if self.sliced and self.weight.dtype == torch.float32:
+            for master, view in zip(self.masters, self.published, strict=True):
+                master.values = view
+
+    def _views(self, flat: Tensor) -> list[Tensor]:
+        # `.data` gives each its own version counter: writing one must not outdate the others.
+        shapes = [local(master.parameter).shape for master in self.masters]
+        pairs = zip(self.starts, shapes, strict=True)
+        return [flat[at : at + shape.numel()].view(shape).data for at, shape in pairs]
+
+    def own(self, shards: list[Tensor]) -> list[Tensor]:
+        """The part of each of `shards` that its master stands for."""
+        if not self.sliced:
+            return shards
+        pairs = zip(shards, self.masters, strict=True)
+        return [shard.view(-1)[m.start : m.start + len(m.values)] for shard, m in pairs]
+
+    def reset(self, accumulate: bool) -> None:
+        """To add to reduced gradients, leave each value on one rank: it will be summed again."""
+        self.started = False
+        if not accumulate or self.copies.index or (self.axis.index and not self.sliced):
+            self.gradient.zero_()
+        else:
+            self.gradient[: self.span.start] = self.gradient[self.span.stop :] = 0
+
+    def start_reduction(self) -> None:
+        if self.started or self.axis.size == 1:
+            return
+        self.started, flat, group = True, self.gradient, self.axis.group
+        if self.sliced:
+            self.work = dist.reduce_scatter_tensor(
+                flat[self.span], flat, group=group, async_op=True
+            )
+        else:
+            self.work = dist.all_reduce(flat, group=group, async_op=True)
+
+    def finish_reduction(self) -> None:
+        self.wait()
+        if self.copies.size > 1:
+            dist.all_reduce(self.gradient[self.span], group=self.copies.group)
+
+    @torch.no_grad()
+    def start_publishing(self) -> None:
+        """Bring the updated masters to the weights that the model computes with."""
+        if self.published[0].dtype != torch.float32:
+            foreach_copy(self.published, [master.values for master in self.masters])
+        if self.sliced:
+            flat, group = self.weight, self.axis.group
+            self.work = dist.all_gather_into_tensor(flat, flat[self.span], group, async_op=True)
+
+    def wait(self) -> None:
+        if self.work:
+            self.work.wait()
+        self.work = None

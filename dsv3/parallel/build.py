@@ -1,0 +1,41 @@
+"""Making a rank's part of a model without ever holding the rest."""
+
+import torch
+
+from dsv3.config import Config
+from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel import launch
+from dsv3.parallel.capacity import require_room
+from dsv3.parallel.layout import Layout
+from dsv3.parallel.parallelize import allocate, shard
+from dsv3.parallel.pieces import local
+
+
+def build(
+    config: Config,
+    *,
+    layout: Layout | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype = torch.float32,
+    backend: str = "auto",
+    seed: int = 0,
+    training: bool = False,
+) -> DeepseekV3:
+    """A model whose weights are allocated but not filled: load them, or call `fill_fresh`."""
+    device = launch.local_device(device or "cpu")
+    with torch.device("meta"):
+        model = DeepseekV3(config, backend, seed=seed).to(dtype)
+    if layout:
+        layout = layout.resolve(launch.world_size(), config)
+        shard(model, layout, launch.join(device))
+    held = [local(p) for p in model.parameters()]
+    # Training keeps a float32 gradient too and, unless ZeRO-1 spreads them, two moments.
+    more = 0 if not training else 4 if layout and layout.zero == 1 else 12
+    require_room(
+        sum(p.numel() * (p.itemsize + more) for p in held),
+        device,
+        "training it" if training else "holding it",
+        "Find a layout with `dsv3 plan`, or shrink it, as with --set num_hidden_layers=4.",
+    )
+    allocate(model, device)
+    return model

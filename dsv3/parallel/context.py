@@ -1,0 +1,50 @@
+"""Context parallelism, balanced for the causal mask.
+
+A sequence is cut into 2·cp pieces, and rank r takes the r-th from each end, so that all ranks
+attend to equally many keys. Only the latent and the rotary key travel.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from dsv3.model.attention import Attention
+from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.collectives import Gather, Keep, SumScatter, exchange
+from dsv3.parallel.mesh import Axis
+
+
+def shard_context(model: DeepseekV3, axis: Axis) -> None:
+    for module in model.modules():
+        if isinstance(module, Attention):
+            module.core = partial(_attend, axis)
+
+
+def own_positions(x: Tensor, axis: Axis) -> Tensor:
+    """[B, S, ...] -> this rank's [B, S/cp, ...]."""
+    if axis.size == 1:
+        return x
+    parts = x.tensor_split(2 * axis.size, 1)
+    return torch.cat([parts[axis.index], parts[-1 - axis.index]], 1)
+
+
+def all_positions(x: Tensor, backward: Keep) -> Tensor:
+    """The inverse of `own_positions`, on every rank."""
+    axis = backward.axis
+    if axis.size == 1:
+        return x
+    parts = exchange(x, Gather(axis), backward).tensor_split(2 * axis.size, 1)
+    return torch.cat([*parts[0::2], *parts[:0:-2]], 1)
+
+
+def _attend(axis: Axis, attention: Attention, q: Tensor, latent: Tensor, k_rope: Tensor) -> Tensor:
+    piece = q.shape[1] // 2
+    ends = (axis.index + 1) * piece, (2 * axis.size - axis.index) * piece
+    compressed = all_positions(torch.cat([latent, k_rope], -1), SumScatter(axis))[:, : ends[1]]
+    k, v = attention.keys_values(*compressed.split([latent.shape[-1], k_rope.shape[-1]], -1))
+    heads = [
+        attention.backend.attend(queries, k[:, :end], v[:, :end], attention.scale)
+        for queries, end in zip(q.chunk(2, 1), ends, strict=True)
+    ]
+    return torch.cat(heads, 1)

@@ -1,0 +1,64 @@
+"""Joining the ranks that torchrun started."""
+
+import os
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from dsv3.errors import UsageError
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", "1"))
+
+
+def local_device(device: torch.device | str) -> torch.device:
+    """`device`, with a bare "cuda" standing for this rank's own GPU."""
+    device = torch.device(device)
+    if device.type != "cuda":
+        return device
+    gpus, ranks = torch.cuda.device_count(), int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    if device.index is None and ranks > gpus or not gpus:
+        fewer = f"start at most {gpus} (--nproc-per-node), or " if gpus else ""
+        raise UsageError(
+            f"{ranks} rank(s) on this machine need a GPU each, but it has {gpus}; "
+            f"{fewer}use --device cpu."
+        )
+    if device.index is None:
+        own = os.getenv("LOCAL_RANK")
+        return torch.device("cuda", int(own) if own else torch.cuda.current_device())
+    return device
+
+
+def join(device: torch.device | str, timeout: timedelta | None = None) -> torch.device:
+    """Bind this rank to its device, then meet the others, unless that has been done."""
+    device = local_device(device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if world_size() > 1 and not dist.is_initialized():
+        if os.getenv("LOCAL_WORLD_SIZE") == os.getenv("WORLD_SIZE") and sys.platform == "linux":
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # One machine needs no network.
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timeout)
+    return device
+
+
+def on_rank_zero(function: Callable[[], T]) -> T:
+    """Run `function` on rank 0 alone. All ranks get its result, or its `UsageError`."""
+    outcome: list[Any] = [None]
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        try:
+            outcome = [function()]
+        except UsageError as error:
+            outcome = [error]
+    if dist.is_initialized():
+        dist.broadcast_object_list(outcome, 0)
+    if isinstance(outcome[0], UsageError):
+        raise outcome[0]
+    return outcome[0]

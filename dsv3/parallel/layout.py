@@ -1,0 +1,162 @@
+"""How the model and the batch are divided among the ranks, and which divisions can work."""
+
+import math
+from dataclasses import dataclass, replace
+
+from dsv3.config import Config
+from dsv3.errors import UsageError
+
+# Each schedule, with the stages that it gives a rank unless `split` says otherwise.
+SCHEDULES = {"1f1b": 1, "gpipe": 1, "interleaved": 2, "zero-bubble": 2, "dualpipev": 2}
+RECOMPUTE = ("none", "selective", "full")
+ZERO_STAGES = (0, 1, 3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The world size is pp × dp × cp × tp. Experts reuse a stage's ranks, ep × etp at a time."""
+
+    pp: int = 1
+    dp: int | None = None  # None takes the ranks that are left.
+    cp: int = 1
+    tp: int = 1
+    ep: int = 1
+    etp: int | None = None  # None is `tp` when `ep` is 1, else 1.
+    sp: bool = False
+    zero: int = 0
+    schedule: str = "1f1b"
+    recompute: str = "none"
+    split: tuple[int, ...] | None = None  # Layers in each stage; None balances their cost.
+
+    def __post_init__(self) -> None:
+        for name in ("pp", "dp", "cp", "tp", "ep", "etp"):
+            value = getattr(self, name)
+            if (type(value) is not int or value < 1) and (value, name) not in _OPTIONAL:
+                raise UsageError(f"{name} must be a whole number from 1 up, not {value!r}.")
+        for name, known in ("zero", ZERO_STAGES), ("schedule", SCHEDULES), ("recompute", RECOMPUTE):
+            if getattr(self, name) not in known:
+                choices = ", ".join(map(str, known))
+                raise UsageError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
+        if self.split is not None:
+            object.__setattr__(self, "split", tuple(self.split))
+
+    @property
+    def expert_tp(self) -> int:
+        return self.etp or (self.tp if self.ep == 1 else 1)
+
+    @property
+    def least_world_size(self) -> int:
+        inner = self.cp * self.tp
+        return self.pp * (self.dp * inner if self.dp else math.lcm(inner, self.ep * self.expert_tp))
+
+    @property
+    def stages(self) -> int:
+        if self.split:
+            return len(self.split)
+        return self.pp * SCHEDULES[self.schedule] if self.pp > 1 else 1
+
+    @property
+    def sequence_multiple(self) -> int:
+        """Each `cp` rank takes two pieces of a sequence, and under `sp` splits them over `tp`."""
+        return self.cp * math.lcm(2 if self.cp > 1 else 1, self.tp if self.sp else 1)
+
+    def resolve(self, world_size: int, config: Config) -> "Layout":
+        """This layout with `dp` and `etp` filled in, or an error that says why it can't work."""
+        others = self.pp * self.cp * self.tp
+        dp = self.dp or max(1, world_size // others)
+        layout = replace(self, dp=dp, etp=self.expert_tp)
+        layout._check_model(config)
+        layout._check_stages(config)
+        least = replace(self, dp=None).least_world_size
+        if dp * others != world_size:
+            fix = f"Start {least} ranks, or a multiple of that" + (", without dp." * bool(self.dp))
+            raise UsageError(
+                f"pp={self.pp} × dp={dp} × cp={self.cp} × tp={self.tp} needs {dp * others} ranks, "
+                f"but the world size is {world_size}. {fix.rstrip('.')} (torchrun --nproc-per-node)."
+            )
+        stage, etp = world_size // self.pp, self.expert_tp
+        if stage % (self.ep * etp):
+            usable = math.gcd(stage // etp, config.n_routed_experts)
+            fix = f"etp {_divisors(stage)}" if stage % etp else f"ep {_divisors(usable)}"
+            raise UsageError(
+                f"ep={self.ep} × etp={etp} does not divide the {stage} rank(s) of a stage "
+                f"(dp × cp × tp). Use {fix}, or start {least} ranks (torchrun --nproc-per-node)."
+            )
+        return layout
+
+    def _check_model(self, config: Config) -> None:
+        for name, degree, size, what in (
+            ("tp", self.tp, config.num_attention_heads, "heads"),
+            ("ep", self.ep, config.n_routed_experts, "experts"),
+            ("etp", self.expert_tp, config.moe_intermediate_size, "columns of an expert"),
+        ):
+            if size % degree:
+                raise UsageError(
+                    f"{name}={degree} does not divide {size} {what}; use {_divisors(size)}."
+                )
+
+    def _check_stages(self, config: Config) -> None:
+        layers, each = config.num_hidden_layers, SCHEDULES[self.schedule] if self.pp > 1 else 1
+        if self.split is None:
+            if self.stages > layers:
+                raise UsageError(
+                    f"pp={self.pp} with {self.schedule} makes {self.stages} stages, but the model "
+                    f"has {layers} layers; use pp={max(1, layers // each)} or less."
+                )
+            return
+        looped = self.pp > 1 and self.schedule in ("interleaved", "zero-bubble")
+        count = len(self.split)
+        if count % self.pp or not count if looped else count != self.pp * each:
+            wanted = f"a multiple of {self.pp}" if looped else self.pp * each
+            raise UsageError(
+                f"split has {count} stages, but pp={self.pp} with {self.schedule} needs {wanted}."
+            )
+        if sum(self.split) != layers or min(self.split) < 0 or 0 in self.split[1:-1]:
+            raise UsageError(
+                f"split {','.join(map(str, self.split))} must add up to the model's {layers} "
+                "layers, with at least one in each stage but the first and the last."
+            )
+
+    def accepts(self, micro_batches: int) -> bool:
+        """Whether the schedule can run this many micro-batches."""
+        if self.pp == 1 or self.schedule == "gpipe":
+            return micro_batches >= 1
+        if self.schedule in ("1f1b", "dualpipev"):
+            return micro_batches >= self.stages
+        return micro_batches >= self.pp and micro_batches % (micro_batches // self.pp) == 0
+
+    def micro_batch_size(self, sequences: int, wanted: int | None = None) -> int:
+        """How many of a rank's `sequences` go through at once: `wanted`, or as many as can."""
+        sizes = [n for n in _factors(sequences) if self.accepts(sequences // n)]
+        if not sizes:
+            least = next(n for n in range(sequences + 1, 2**31) if self.accepts(n))
+            raise UsageError(
+                f"{sequences} sequence(s) for each data-parallel rank are too few micro-batches "
+                f"for pp={self.pp} with {self.schedule}; use a batch size of "
+                f"{least * (self.dp or 1)} ({least} for each)."
+            )
+        if wanted is not None and wanted not in sizes:
+            why = "does not divide" if wanted < 1 or sequences % wanted else None
+            why = why or f"leaves {self.schedule} on pp={self.pp} too few micro-batches of"
+            raise UsageError(
+                f"A micro-batch size of {wanted} {why} the {sequences} sequences of each "
+                f"data-parallel rank; use {_listed(sizes)}."
+            )
+        return wanted or sizes[-1]
+
+
+_OPTIONAL = ((None, "dp"), (None, "etp"))
+
+
+def _factors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _divisors(number: int) -> str:
+    return _listed(_factors(number))
+
+
+def _listed(numbers: list[int]) -> str:
+    *rest, last = map(str, numbers)
+    return f"{', '.join(rest)} or {last}" if rest else last

@@ -1,0 +1,100 @@
+"""The ranks as two grids over the same processes, innermost dimension last:
+
+    dense weights:   pp × dp  × cp × tp
+    routed experts:  pp × edp × ep × etp
+
+Neighbouring ranks share a node, so the dimensions with the most traffic are the innermost.
+"""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import torch
+import torch.distributed as dist
+from einops import rearrange
+from torch.distributed.device_mesh import DeviceMesh
+
+from dsv3.parallel.backlog import Backlog
+from dsv3.parallel.layout import Layout
+from dsv3.torch_private import default_timeout
+
+DENSE, EXPERT = ("pp", "dp", "cp", "tp"), ("pp", "edp", "ep", "etp")
+# Joint dimensions: the copies of a dense weight, a whole stage, and the ranks that swap tokens.
+JOINT = ("dp_cp", "dp_cp_tp", "ep_etp")
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """This rank's line through a grid: who is on it, and where this rank stands."""
+
+    name: str
+    ranks: tuple[int, ...]
+    index: int
+    group: dist.ProcessGroup | None = field(repr=False)  # None without torch.distributed
+    backlog: Backlog = field(repr=False)  # What to do while a gradient travels along it.
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+
+class Mesh:
+    """`mesh["tp"]` is an `Axis`; `dense` and `expert` are the DeviceMeshes of the weights.
+
+    Beside the dimensions there are "world", and "ends": the first and the last `pp` rank.
+    """
+
+    def __init__(self, layout: Layout, device_type: str) -> None:
+        self.distributed = layout.least_world_size > 1
+        self.rank = dist.get_rank() if self.distributed else 0
+        self.backlog = Backlog()
+        world = torch.arange(layout.least_world_size, device="cpu")
+        dense = world.view(layout.pp, -1, layout.cp, layout.tp)
+        expert = world.view(layout.pp, -1, layout.ep, layout.expert_tp)
+        lines = {"world": [world.tolist()]}
+        for name in (*DENSE, *EXPERT[1:], *JOINT):
+            along = name.split("_")
+            grid, dims = (dense, DENSE) if along[0] in DENSE else (expert, EXPERT)
+            across = " ".join(dim for dim in dims if dim not in along)
+            pattern = f"{' '.join(dims)} -> ({across}) ({' '.join(along)})"
+            lines[name] = rearrange(grid, pattern).tolist()
+        lines["ends"] = [sorted({line[0], line[-1]}) for line in lines["pp"]]
+        lines["ends"] += [[rank] for line in lines["pp"] for rank in line[1:-1]]
+        self.axes = {name: self._axis(name, members) for name, members in lines.items()}
+        self.alone = Axis("alone", (self.rank,), 0, None, self.backlog)
+        if self.distributed:
+            self.dense = self._device_mesh(device_type, dense.flatten(1, 2), ("pp", "dp_cp", "tp"))
+            self.expert = self._device_mesh(device_type, expert, EXPERT)
+            self.cpu_group = self.host_group("host")
+
+    def __getitem__(self, name: str) -> Axis:
+        return self.axes[name]
+
+    def host_group(self, purpose: str) -> dist.ProcessGroup:
+        """All ranks, over Gloo. A thread that talks beside the training needs a group of its own."""
+        backend = "fake" if dist.get_backend() == "fake" else "gloo"
+        return _group(dist.group.WORLD, purpose, (self["world"].ranks,), backend)
+
+    def _axis(self, name: str, lines: list[list[int]]) -> Axis:
+        own = next(line for line in lines if self.rank in line)
+        group = None
+        if self.distributed:
+            label = name if len(lines[0]) > 1 else "alone"
+            group = _group(dist.group.WORLD, label, tuple(sorted(map(tuple, lines))), None)
+        return Axis(name, tuple(own), own.index(self.rank), group, self.backlog)
+
+    def _device_mesh(self, kind: str, grid: torch.Tensor, names: tuple[str, ...]) -> DeviceMesh:
+        groups = [group for name in names if (group := self[name].group)]
+        with torch.device("cpu"):
+            return DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=names)
+
+
+@lru_cache(maxsize=1024)
+def _group(
+    world: object, name: str, lines: tuple[tuple[int, ...], ...], backend: str | None
+) -> dist.ProcessGroup:
+    """Made once for each `world`, by all its ranks together: NCCL never frees a communicator."""
+    members = [list(line) for line in lines]
+    return dist.new_subgroups_by_enumeration(members, default_timeout(), backend, group_desc=name)[
+        0
+    ]

@@ -1,0 +1,98 @@
+"""From a model for one device to this rank's part of it."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from dsv3.errors import UsageError
+from dsv3.model.first_weights import fill_first_weights
+from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel import launch
+from dsv3.parallel.context import shard_context
+from dsv3.parallel.experts import shard_experts
+from dsv3.parallel.forward import whole_logits
+from dsv3.parallel.layout import Layout
+from dsv3.parallel.mesh import Mesh
+from dsv3.parallel.pieces import pieces
+from dsv3.parallel.recompute import recompute
+from dsv3.parallel.shards import compute_on_shards
+from dsv3.parallel.stages import keep_stages, plan_stages
+from dsv3.parallel.state import Parallel
+from dsv3.parallel.tensor import shard_dense
+from dsv3.parallel.zero3 import shard_everything
+
+
+def parallelize(
+    model: DeepseekV3, layout: Layout, *, device: torch.device | str | None = None
+) -> DeepseekV3:
+    """Shard `model` in place, and return it. Every rank must call this.
+
+    A model with weights takes rank 0's. One built on the meta device is sharded first, and then
+    gets its fresh weights on `device` (by default a GPU, if there is one).
+    """
+    if hasattr(model, "parallel"):
+        raise UsageError("This model is already parallelized; build or load it again.")
+    layout = layout.resolve(launch.world_size(), model.config)
+    weight = next(model.parameters())
+    fresh, default = weight.is_meta, "cuda" if torch.cuda.is_available() else "cpu"
+    # A bare "cuda" or GPU 0 on every rank both mean the rank's own.
+    device = launch.join(device or (default if fresh else weight.device.type))
+    if launch.world_size() > 1 and device.type != "meta":
+        _take_rank_zeros(model, device, fresh)
+    shard(model if fresh else model.to(device), layout, device)
+    if fresh:
+        allocate(model, device)
+        fill_fresh(model)
+    return model
+
+
+def shard(model: DeepseekV3, layout: Layout, device: torch.device) -> None:
+    """Apply a resolved layout. The order matters: each step wraps or cuts what the last one left."""
+    config, mesh = model.config, Mesh(layout, "cpu" if device.type == "meta" else device.type)
+    stages = plan_stages(model, layout)
+    shared = config.tie_word_embeddings or config.num_nextn_predict_layers > 0
+    zero3 = layout.zero == 3 and mesh.distributed
+    dtype = next(model.parameters()).dtype if zero3 else None
+    parallel = Parallel(layout, mesh, stages, dtype, shared and stages[-1].rank != 0)
+    vars(model)["parallel"] = parallel
+
+    keep_stages(model, parallel.own_stages, parallel.embedding_copied)
+    if zero3:
+        model.float()
+    if layout.tp > 1:
+        shard_dense(model, parallel)
+    if layout.cp > 1:
+        shard_context(model, mesh["cp"])
+    if mesh.distributed:
+        shard_experts(model, parallel)
+        compute_on_shards(model, parallel)
+        model.forward = partial(whole_logits, model, parallel)  # type: ignore[method-assign]
+    _tie(model)
+    for block in model.model.layers.values():
+        recompute(block, layout.recompute)
+    if zero3:
+        shard_everything(model, parallel)
+
+
+def allocate(model: DeepseekV3, device: torch.device) -> None:
+    if device.type != "meta":
+        _tie(model.to_empty(device=device))
+
+
+def fill_fresh(model: DeepseekV3) -> None:
+    for name, tensor, shape, offset, _ in pieces(model):
+        fill_first_weights(name, tensor, model.seed, model.config.initializer_range, shape, offset)
+
+
+def _tie(model: DeepseekV3) -> None:
+    if model.config.tie_word_embeddings and hasattr(model, "lm_head"):
+        model.lm_head.weight = model.model.embed_tokens.weight
+
+
+def _take_rank_zeros(model: DeepseekV3, device: torch.device, fresh: bool) -> None:
+    """Replicas must start equal, even if the ranks were seeded differently."""
+    seed = torch.tensor(model.seed, device=device)
+    for tensor in [seed] if fresh else model.to(device).state_dict().values():
+        dist.broadcast(tensor, 0)
+    model.seed = int(seed)

@@ -1,0 +1,77 @@
+"""Trading time for memory: redoing a whole layer in backward, or only its cheap steps."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from dsv3.model.attention import Attention
+from dsv3.model.layers import MLP, RMSNorm
+
+# None of these communicates, so `selective` never repeats a collective.
+CHEAP_STEPS = {RMSNorm: ["forward"], Attention: ["queries", "keys_values"], MLP: ["activation"]}
+
+
+def recompute(block: nn.Module, mode: str) -> None:
+    if mode == "full":
+        redo = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+        block.forward = redo
+    elif mode == "selective":
+        recipes = _Recipes()
+        for module in block.modules():
+            for name in CHEAP_STEPS.get(type(module), []):
+                setattr(module, name, partial(recipes.record, getattr(module, name)))
+        block.forward = partial(recipes.run, block.forward)
+
+
+class _Recipes:
+    """Where autograd would keep the result of a cheap step, it keeps the way to make it again."""
+
+    def __init__(self) -> None:
+        self.by_storage: WeakKeyDictionary[Any, tuple[_Recipe, int]] = WeakKeyDictionary()
+
+    def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            with saved_tensors_hooks(self.pack, lambda make: make()):
+                return forward(*args, **kwargs)
+        finally:
+            self.by_storage.clear()
+
+    def record(self, step: Callable[..., Any], *args: Any) -> Any:
+        results = step(*args)
+        if torch.is_grad_enabled():
+            recipe = _Recipe(step, [self.pack(arg) for arg in args])
+            for position, result in enumerate(_as_tuple(results)):
+                self.by_storage[result.untyped_storage()] = recipe, position
+        return results
+
+    def pack(self, value: Any) -> Callable[[], Any]:
+        if not isinstance(value, Tensor):
+            return lambda: value
+        if value.untyped_storage() not in self.by_storage:
+            kept = value.detach()
+            return lambda: kept
+        recipe, position = self.by_storage[value.untyped_storage()]
+        view = value.size(), value.stride(), value.storage_offset()
+        return lambda: recipe.results[position].as_strided(*view)
+
+
+class _Recipe:
+    """Runs once however many nodes need it, and is freed with the last of them."""
+
+    def __init__(self, step: Callable[..., Any], inputs: list[Callable[[], Any]]) -> None:
+        self.step, self.inputs = step, inputs
+
+    @cached_property
+    def results(self) -> tuple[Tensor, ...]:
+        with torch.no_grad():
+            return _as_tuple(self.step(*(make() for make in self.inputs)))
+
+
+def _as_tuple(results: Any) -> tuple[Tensor, ...]:
+    return results if isinstance(results, tuple) else (results,)

@@ -1,0 +1,55 @@
+"""ZeRO-3, by `fully_shard`: float32 shards, gathered for one layer at a time."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import Shard
+
+from dsv3.model.moe import Experts
+from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.pieces import local
+from dsv3.parallel.state import Parallel
+
+
+def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
+    mesh = parallel.mesh
+    policy = MixedPrecisionPolicy(parallel.dtype, torch.float32, cast_forward_inputs=False)
+
+    def shard(module: nn.Module, over: DeviceMesh) -> None:
+        placement = partial(_placement, over.size())
+        unit: Any = fully_shard(
+            module,
+            mesh=over,
+            mp_policy=policy,
+            shard_placement_fn=placement,
+            reshard_after_forward=True,
+        )
+        # Losses are already divided by the global token count, so gradients are plain sums.
+        # An average would be over too few ranks for the experts.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+
+    for block in model.model.layers.values():
+        for module in block.modules():
+            if isinstance(module, Experts):
+                shard(module, mesh.expert["edp"])
+        shard(block, mesh.dense["dp_cp"])
+    shard(model, mesh.dense["dp_cp"])  # The embedding, the final norm and the head.
+    vars(model)["_enter"] = lambda function, *args: function(*args)
+    register_fsdp_forward_method(model, "_enter")
+
+
+def as_forward(model: nn.Module, function: Callable[..., Any], *args: Any) -> Any:
+    """Call a `function` that runs the model's parts. ZeRO-3 has to see that as a forward pass."""
+    return model._enter(function, *args) if hasattr(model, "_enter") else function(*args)  # type: ignore[operator]
+
+
+def _placement(ranks: int, weight: nn.Parameter) -> Shard:
+    """The first dimension that needs no padding: a rank may hold fewer experts than `ranks`."""
+    even = [dim for dim, size in enumerate(local(weight).shape) if size % ranks == 0]
+    return Shard(even[0] if even and weight.ndim == 3 else 0)

@@ -1,0 +1,91 @@
+"""The loop around the `Trainer`: batches, the learning rate, held-out loss and metrics."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dsv3.config import Config
+from dsv3.errors import NotFiniteError
+from dsv3.model.transformer import DeepseekV3
+from dsv3.training.data import Sequences
+from dsv3.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    batch_size: int
+    micro_batch_size: int
+    seq_len: int
+    seed: int
+    lr: float
+    warmup_steps: int | None
+    weight_decay: float
+    clip: float
+    bias_update_rate: float
+    mtp_weight: float
+    eval_every: int | None
+    eval_batches: int | None
+
+    def trainer(self, model: DeepseekV3, dtype: torch.dtype) -> Trainer:
+        names = "lr", "weight_decay", "clip", "bias_update_rate", "mtp_weight", "micro_batch_size"
+        return Trainer(model, dtype=dtype, **{name: getattr(self, name) for name in names})
+
+    def lr_at(self, step: int) -> float:
+        """As V3 was trained: up in a line, level for two thirds, then a cosine down to a tenth."""
+        warmup = min(self.steps // 10, 2000) if self.warmup_steps is None else self.warmup_steps
+        if step <= warmup:
+            return self.lr * step / warmup
+        level = max(warmup, math.ceil(self.steps * 2 / 3))
+        decayed = max(step - level, 0) / max(self.steps - level, 1)
+        return self.lr * (0.55 + 0.45 * math.cos(math.pi * decayed))
+
+
+def usual_lr(config: Config, fresh: bool) -> float:
+    """V3's peak rate at V3's width, higher for narrower models, and a tenth for trained weights."""
+    return 2.2e-4 * (7168 / config.hidden_size) ** (2 / 3) * (1 if fresh else 0.1)
+
+
+def train(
+    trainer: Trainer, recipe: Recipe, data: Sequences, held_out: Sequences | None
+) -> Iterator[dict[str, Any]]:
+    """Take the steps, giving each one's metrics."""
+    share = recipe.batch_size // trainer.data_ranks
+    for step in range(1, recipe.steps + 1):
+        began = time.perf_counter()
+        for group in trainer.optimizer.param_groups:
+            group["lr"] = recipe.lr_at(step)
+        start = (step - 1) * recipe.batch_size + trainer.data_rank * share
+        losses = trainer.forward_backward(*data.batch(start, share, recipe.seed))
+        try:
+            stats = trainer.step()
+        except NotFiniteError as error:
+            raise NotFiniteError(f"Step {step}: {error}") from None
+        metrics = {"step": step, **{name: loss.item() for name, loss in losses.items()}}
+        metrics |= {"grad_norm": stats["grad_norm"], "lr": stats["lr"]}
+        metrics["tokens_per_s"] = recipe.batch_size * recipe.seq_len / (time.perf_counter() - began)
+        if len(load := stats["expert_load"].cpu()):
+            metrics["max_load"] = (load.amax(1) * load.shape[1] / load.sum(1).clamp(1)).max().item()
+            metrics["unused_experts"] = int((load == 0).sum())
+        if held_out and (step == recipe.steps or step % (recipe.eval_every or recipe.steps) == 0):
+            metrics["eval_loss"] = held_out_loss(trainer, recipe, held_out)
+        yield metrics
+
+
+def held_out_loss(trainer: Trainer, recipe: Recipe, data: Sequences) -> float:
+    """The mean over the first sequences, each counted once, whatever the layout."""
+    share = recipe.batch_size // trainer.data_ranks
+    rows = min(len(data), recipe.batch_size * (recipe.eval_batches or min(recipe.steps, 8)))
+    total = count = 0.0
+    for first in range(0, rows, recipe.batch_size):
+        start = first + trainer.data_rank * share
+        tokens, scored = data.batch(start, share, None)
+        scored[max(rows - start, 0) :] = False
+        result = trainer.evaluate(tokens, scored)
+        total += result["loss"].item() * result["tokens"].item()
+        count += result["tokens"].item()
+    return total / max(count, 1)

@@ -1,0 +1,204 @@
+"""One training step, the same under every layout."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import AdamW, Optimizer
+
+from dsv3.errors import NotFiniteError, UsageError
+from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.collectives import Sum
+from dsv3.parallel.forward import empty_hidden
+from dsv3.parallel.masters import make_masters
+from dsv3.parallel.pipeline import Pipeline, relay
+from dsv3.parallel.state import compute_dtype, parallel_of
+from dsv3.torch_private import foreach_mul, foreach_norm
+from dsv3.training.objective import LOSSES, Objective
+
+
+class Trainer:
+    """DeepSeek-V3's recipe, for a plain or a parallelized model.
+
+    The optimizer updates float32 master weights. One of your own, built on `model.parameters()`,
+    is pointed at them. `dtype` casts the model once the masters have been taken from it.
+    """
+
+    def __init__(
+        self,
+        model: DeepseekV3,
+        optimizer: Optimizer | None = None,
+        *,
+        lr: float = 2.2e-4,
+        weight_decay: float = 0.1,
+        clip: float | None = 1.0,
+        bias_update_rate: float = 1e-3,
+        mtp_weight: float = 0.3,
+        micro_batch_size: int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.model, self.clip, self.bias_update_rate = model, clip, bias_update_rate
+        self.mtp_weight, self.micro_batch_size = mtp_weight, micro_batch_size
+        self._parallel, self._device = parallel_of(model), next(model.parameters()).device
+        self._masters = make_masters(model, self._parallel, dtype or compute_dtype(model))
+        self.optimizer = self._adopt(optimizer) if optimizer else self._adamw(lr, weight_decay)
+        self._passes: list[Objective] = []
+        self._pipeline: tuple[object, Pipeline] | None = None
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of the global batch this rank takes. Ranks with the same one must agree."""
+        return self._parallel.mesh["dp"].index
+
+    @property
+    def data_ranks(self) -> int:
+        return self._parallel.mesh["dp"].size
+
+    def forward_backward(self, tokens: Tensor, scored: Tensor | None = None) -> dict[str, Tensor]:
+        """Add the gradient of the mean loss over the global batch, and return that loss's terms.
+
+        `tokens` is this rank's share of the batch, int64 [B, S+1]. Where `scored` (bool, of the
+        same shape) is False, predicting that token is no part of the loss.
+        """
+        tokens, scored = self._checked(tokens, scored)
+        size = self._parallel.layout.micro_batch_size(len(tokens), self.micro_batch_size)
+        if not self._masters.pending:
+            self._passes.clear()
+        with torch.enable_grad(), self._masters.collecting():
+            hook = self._masters.layer_finished
+            run = Objective(self.model, self._parallel, tokens, scored, size, self.mtp_weight, hook)
+            if len(self._parallel.stages) > 1:
+                self._pipeline_for(run).run(run)
+            else:
+                for number in range(run.count):
+                    run(self._parallel.stages[0], number, None).backward()
+        run.finish()
+        self._passes.append(run)
+        return dict(zip(LOSSES, run.losses, strict=True))
+
+    @torch.no_grad()
+    def evaluate(self, tokens: Tensor, scored: Tensor | None = None) -> dict[str, Tensor]:
+        """The next-token `loss` over all ranks' `tokens`, and their number. It changes nothing."""
+        tokens, scored = self._checked(tokens, scored)
+        size = math.gcd(len(tokens), self.micro_batch_size or len(tokens))
+        run = Objective(self.model, self._parallel, tokens, scored, size)
+        hidden = self._hidden(run)
+        for number in range(run.count):
+            relay(self._parallel, partial(_call, run, number), hidden)
+        run.finish()
+        return {"loss": run.losses[0], "tokens": run.targets}
+
+    @torch.no_grad()
+    def step(self) -> dict[str, Any]:
+        """Clip, then update the weights and the routing bias.
+
+        Returns `grad_norm` (before clipping), `lr`, and `expert_load`: how many tokens chose each
+        expert, int64 [layers with experts, E].
+        """
+        if not (self._passes and self._masters.pending):
+            raise UsageError("There are no gradients to step on: call forward_backward first.")
+        norm = self._gradient_norm()
+        losses = sum(run.losses.sum() for run in self._passes)
+        # The step's one wait on the host. Both numbers are the same on every rank.
+        size, total = (math.nan, 0) if norm.is_meta else torch.stack([norm, norm + losses]).tolist()
+        if not math.isfinite(total):
+            message = self._what_is_not_finite()
+            self._masters.clear()
+            raise NotFiniteError(f"{message} The weights were not updated.")
+        if self.clip and size > self.clip:
+            foreach_mul([m.values.grad for m in self._masters.all], self.clip / (size + 1e-6))
+        self.optimizer.step()
+        self._masters.publish()
+        self._masters.clear()
+        load = torch.stack([run.load for run in self._passes]).sum(0)
+        for layer, router in self.model.routers().items():
+            router.update_bias(load[layer], self.bias_update_rate)
+        lr = float(self.optimizer.param_groups[0]["lr"])
+        load = load[self.model.config.first_k_dense_replace :]
+        return {"grad_norm": size, "lr": lr, "expert_load": load}
+
+    def _gradient_norm(self) -> Tensor:
+        """One norm over all meshes, in which each element counts once."""
+        owned = [m.values.grad for m in self._masters.all if m.owner]
+        norms = foreach_norm([torch.zeros(1, device=self._device), *owned])
+        return Sum(self._parallel.mesh["world"])(torch.stack(norms).square().sum()).sqrt()
+
+    def _what_is_not_finite(self) -> str:
+        layers = torch.stack([run.health for run in self._passes]).sum(0).isnan().nonzero()
+        if len(layers):
+            return f"The output of model.layers.{int(layers[0])} is the first that is not finite."
+        losses = torch.stack([run.losses for run in self._passes]).sum(0)
+        for name, loss in zip(LOSSES, losses.tolist(), strict=True):
+            if not math.isfinite(loss):
+                return f"The layers' outputs are finite, but the {name} is {loss}."
+        own = [m.name for m in self._masters.all if not m.values.grad.isfinite().all()]  # type: ignore[union-attr]
+        found = [own] * self._parallel.mesh["world"].size
+        if self._parallel.distributed:
+            dist.all_gather_object(found, own, self._parallel.mesh.cpu_group)
+        names = list(dict.fromkeys(name for names in found for name in names))
+        if not names:
+            return "The gradients are finite, but their norm overflows."
+        more = f" and {len(names) - 1} other parameters" if len(names) > 1 else ""
+        return f"The loss is finite, but not the gradient of {names[-1]}{more}."
+
+    def _adamw(self, lr: float, weight_decay: float) -> Optimizer:
+        masters = [m for m in self._masters.all if m.values.numel()]
+        groups: list[dict[str, Any]] = [
+            {"params": [m.values for m in masters if m.parameter.ndim > 1]},
+            {"params": [m.values for m in masters if m.parameter.ndim == 1], "weight_decay": 0.0},
+        ]
+        fused = self._device.type in ("cpu", "cuda")
+        return AdamW(groups, lr, betas=(0.9, 0.95), weight_decay=weight_decay, fused=fused)
+
+    def _adopt(self, optimizer: Optimizer) -> Optimizer:
+        masters = {id(m.parameter): m.values for m in self._masters.all}
+        for group in optimizer.param_groups:
+            for position, p in enumerate(group["params"]):
+                if p.requires_grad and id(p) not in masters:
+                    raise UsageError(
+                        "The optimizer holds a parameter that the model doesn't. Build it on "
+                        "model.parameters(), after parallelize."
+                    )
+                values = group["params"][position] = masters.get(id(p), p)
+                if values is not p and optimizer.state.get(p):
+                    raise UsageError(
+                        "The optimizer already has state for weights that are not the float32 "
+                        "masters. Give the Trainer a new one."
+                    )
+        return optimizer
+
+    def _checked(self, tokens: Tensor, scored: Tensor | None) -> tuple[Tensor, Tensor]:
+        if tokens.ndim != 2 or tokens.shape[1] < 2 or not len(tokens) or tokens.is_floating_point():
+            raise UsageError(
+                f"tokens must be integers of shape [sequences, length + 1], with a length of at "
+                f"least 1, not {tokens.dtype} {list(tokens.shape)}."
+            )
+        if scored is not None and scored.shape != tokens.shape:
+            raise UsageError(f"scored is {list(scored.shape)}, but tokens {list(tokens.shape)}.")
+        vocabulary = self.model.config.vocab_size
+        if tokens.is_cpu and not 0 <= tokens.min() <= tokens.max() < vocabulary:
+            raise UsageError(
+                f"Token ids must lie from 0 to {vocabulary - 1}, the vocabulary's end."
+            )
+        tokens = tokens.to(self._device, torch.int64)
+        scored = torch.ones_like(tokens) if scored is None else scored
+        return tokens, scored.to(self._device, torch.bool)
+
+    def _hidden(self, run: Objective) -> Tensor:
+        return empty_hidden(run.depths[0].inputs[: run.size], self.model, self._parallel)
+
+    def _pipeline_for(self, run: Objective) -> Pipeline:
+        key = run.size, run.depths[0].inputs.shape
+        if not self._pipeline or self._pipeline[0] != key:
+            self._pipeline = (
+                key,
+                Pipeline(self._parallel, run.count, self._hidden(run), self._device),
+            )
+        return self._pipeline[1]
+
+
+def _call(run: Objective, number: int, stage: Any, h: Tensor | None) -> Tensor:
+    return run(stage, number, h)

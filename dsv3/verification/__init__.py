@@ -1,0 +1,1 @@
+"""Proving a layout: the same steps under it and on one eager rank, compared."""

@@ -1,0 +1,151 @@
+"""Taking the reference's steps under a layout, and judging the differences."""
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dsv3.errors import NotFiniteError
+from dsv3.parallel.pieces import Piece, pieces
+from dsv3.parallel.state import compute_dtype, parallel_of
+from dsv3.training.trainer import Trainer
+from dsv3.verification.diagnosis import Finding, examine
+from dsv3.verification.probe import Probe, worst
+from dsv3.verification.reference import Reference
+
+
+class Limits(NamedTuple):
+    number: float  # Losses and the gradient norm.
+    tensor: float
+    flips: float  # The share of tokens that may choose other experts.
+
+
+LIMITS = {torch.float32: Limits(1e-4, 1e-4, 5e-3), torch.bfloat16: Limits(2e-2, 1e-1, 0.25)}
+
+
+@dataclass
+class Check:
+    kind: str  # weight, output, routing, number, gradient, bias or replicas
+    name: str
+    error: float
+    limit: float
+    fault: str = ""
+    value: float | None = None
+    reference: float | None = None
+    ok: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.ok = self.error <= self.limit
+
+
+def compare(trainer: Trainer, reference: Reference) -> list[Check]:
+    """All ranks call this, and all get the same list."""
+    model = trainer.model
+    limits = LIMITS[compute_dtype(model)]
+    checks = _masters(trainer, "weight", reference.weights, 1e-6)
+    for number, step in enumerate(reference.steps, 1):
+        probe, suffix = Probe(trainer, step), f" (step {number})" * (len(reference.steps) > 1)
+        with probe.attached():
+            losses = trainer.forward_backward(
+                step.tokens.chunk(trainer.data_ranks)[trainer.data_rank]
+            )
+        # Later steps start from weights that differ by rounding, which Adam magnifies.
+        if number == 1:
+            checks += _forward(probe, trainer, limits)
+            checks += _masters(trainer, "gradient", reference.gradients, limits.tensor)
+        numbers = {name: loss.item() for name, loss in losses.items()}
+        try:
+            numbers["grad_norm"] = trainer.step()["grad_norm"]
+        except NotFiniteError:
+            numbers["grad_norm"] = torch.nan
+        for name in numbers if number == 1 else ["loss"]:
+            value, expected = numbers[name], step.numbers[name]
+            error = abs(value - expected) / (abs(expected) or 1)
+            checks.append(Check("number", name + suffix, error, limits.number, "", value, expected))
+        own = [
+            (bias - step.biases[name]).abs().max().item() for name, bias in model.named_buffers()
+        ]
+        errors = [error for errors in _from_all(trainer, own) for error in errors]
+        checks.append(Check("bias", "routing bias" + suffix, worst(errors), 0))
+    unequal = _unequal(
+        trainer, {(p.name, p.offset, p.tensor.shape): p.tensor for p in pieces(model)}
+    )
+    for name in unequal or ["all weights"]:
+        fault = "its copies differ after the update" if unequal else ""
+        checks.append(Check("replicas", name, float(bool(unequal)), 0, fault))
+    return checks
+
+
+def first_fault(checks: list[Check]) -> Check | None:
+    """The failure nearest to its cause. Faults spread forward in outputs, backward in gradients."""
+    failed = [check for check in checks if not check.ok]
+    for kind in ("weight", "output", "routing", "gradient"):
+        if found := [check for check in failed if check.kind == kind]:
+            return found[-1 if kind == "gradient" else 0]
+    return failed[0] if failed else None
+
+
+def _forward(probe: Probe, trainer: Trainer, limits: Limits) -> list[Check]:
+    ranks = _from_all(trainer, (probe.output_errors, probe.flips))
+    checks = []
+    for name in probe.step.outputs:
+        error = worst([errors[name] for errors, _ in ranks if name in errors])
+        fault = "the forward pass goes wrong here, or just before"
+        checks.append(Check("output", name, error, limits.tensor, fault * (error > limits.tensor)))
+    counts = [count for _, flips in ranks for count in flips.values()]
+    flipped = sum(n for n, _ in counts) / (sum(tokens for _, tokens in counts) or 1)
+    return [*checks, Check("routing", "choice of experts", flipped, limits.flips)]
+
+
+def _masters(trainer: Trainer, kind: str, expected: dict[str, Tensor], limit: float) -> list[Check]:
+    """Compare the master weights, or their gradients."""
+    parallel, boxes = parallel_of(trainer.model), {p.name: p for p in pieces(trainer.model)}
+    own, held = {}, {}
+    for master in trainer._masters.all:
+        name, whole = master.name, expected[master.name]
+        got = master.values.detach() if kind == "weight" else master.values.grad
+        assert got is not None
+        part = _box_of(whole, boxes[name])
+        if got.shape != part.shape:
+            part = part.flatten()[master.start : master.start + len(got)]
+        own[name] = examine(name, got, part, whole, limit, parallel)
+        held[name, boxes[name].offset, master.start, got.shape] = got
+    ranks, unequal, checks = _from_all(trainer, own), _unequal(trainer, held), []
+    for name in expected:
+        if findings := [found[name] for found in ranks if name in found]:
+            finding: Finding = max(findings, key=lambda f: (f.error != f.error, f.error))
+            fault = finding.fault
+            if fault.startswith("wrong values") and kind == "gradient" and name in unequal:
+                fault = "ranks that share it have only their own part: a missing reduction"
+            checks.append(Check(kind, name, finding.error, limit, fault))
+    return checks
+
+
+def _box_of(whole: Tensor, piece: Piece) -> Tensor:
+    return whole[
+        tuple(slice(at, at + n) for at, n in zip(piece.offset, piece.tensor.shape, strict=True))
+    ]
+
+
+def _unequal(trainer: Trainer, held: dict[Any, Tensor]) -> list[str]:
+    """The names under whose key, which starts with the name, ranks hold different bits."""
+    bits = {
+        key: t.flatten().view(torch.uint8).cpu().numpy() for key, t in held.items() if t.numel()
+    }
+    digests = defaultdict(set)
+    for found in _from_all(trainer, {key: hashlib.sha256(b).digest() for key, b in bits.items()}):
+        for key, digest in found.items():
+            digests[key].add(digest)
+    return list(dict.fromkeys(key[0] for key, seen in digests.items() if len(seen) > 1))
+
+
+def _from_all(trainer: Trainer, own: Any) -> list[Any]:
+    mesh = parallel_of(trainer.model).mesh
+    found = [own] * mesh["world"].size
+    if mesh.distributed:
+        dist.all_gather_object(found, own, mesh.cpu_group)
+    return found

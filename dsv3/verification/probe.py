@@ -1,0 +1,74 @@
+"""Following a sharded model through a step of the reference: its outputs, and its routing."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsv3.model.router import Router, Routing
+from dsv3.parallel.collectives import Own
+from dsv3.parallel.context import own_positions
+from dsv3.parallel.state import parallel_of
+from dsv3.training.trainer import Trainer
+from dsv3.verification.reference import Step, first_of, watched
+
+
+class Probe:
+    """Where a token chooses other experts than in the reference, it is given the reference's.
+
+    Rounding alone can flip a near tie, and one flip would hide every other difference. The flips
+    are counted instead.
+    """
+
+    def __init__(self, trainer: Trainer, step: Step) -> None:
+        self.model, self.step, self.parallel = trainer.model, step, parallel_of(trainer.model)
+        self.output_errors: dict[str, float] = {}
+        self.flips: dict[tuple[int, int], tuple[int, int]] = {}  # Flipped tokens, and all tokens.
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name, module in watched(self.model).items():
+                hooks.enter_context(module.register_forward_hook(partial(self._compare, name)))
+            for layer, router in self.model.routers().items():
+                hooks.enter_context(router.register_forward_hook(partial(self._replay, layer)))
+            yield
+
+    def _micro_batches(self, whole: Tensor, size: int) -> tuple[Tensor, ...]:
+        mesh = self.parallel.mesh
+        own = own_positions(whole.chunk(mesh["dp"].size)[mesh["dp"].index], mesh["cp"])
+        return Own(self.parallel.sequence_axis)(own).split(size)
+
+    @torch.no_grad()
+    def _nearest(self, x: Tensor, whole: Tensor) -> tuple[int, float]:
+        """Which micro-batch `x` is, and its error. Schedules and recomputation vary the order."""
+        errors = [(x - part).abs().max().item() for part in self._micro_batches(whole, len(x))]
+        error = min(errors)
+        return errors.index(error), error / max(whole.abs().max().item(), 1e-30)
+
+    def _compare(self, name: str, _: nn.Module, args: Any, out: Any) -> None:
+        _number, error = self._nearest(first_of(out).detach(), self.step.outputs[name])
+        self.output_errors[name] = worst([error, self.output_errors.get(name, 0)])
+
+    def _replay(self, layer: int, router: Router, args: Any, own: Routing) -> Routing:
+        config, recorded = router.config, self.step.routing[layer]
+        number, _ = self._nearest(own.logits.detach(), recorded.logits)
+        experts = self._micro_batches(recorded.experts, len(own.experts))[number]
+        flipped = (own.experts.sort().values != experts.sort().values).any(-1, keepdim=True)
+        self.flips[layer, number] = int(flipped.sum()), flipped.numel()
+        scores = (
+            own.logits.sigmoid() if config.scoring_func == "sigmoid" else own.logits.softmax(-1)
+        )
+        weights = scores.gather(-1, experts)
+        if config.norm_topk_prob:
+            weights = weights / weights.sum(-1, keepdim=True)
+        weights = (config.routed_scaling_factor * weights).where(flipped, own.weights)
+        return Routing(own.logits, weights, experts.where(flipped, own.experts))
+
+
+def worst(errors: list[float]) -> float:
+    """The largest, where NaN is larger than any number."""
+    return max(errors, key=lambda error: (error != error, error), default=0.0)

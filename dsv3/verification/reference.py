@@ -1,0 +1,74 @@
+"""What one eager rank does in a few steps, recorded."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from dsv3.model.attention import Attention
+from dsv3.model.router import Routing
+from dsv3.model.transformer import DeepseekV3
+from dsv3.training.trainer import Trainer
+
+LR = 1e-3
+
+
+@dataclass
+class Step:
+    tokens: Tensor  # The global batch.
+    outputs: dict[str, Tensor] = field(default_factory=dict)  # Of `watched` modules, as they ran.
+    routing: dict[int, Routing] = field(default_factory=dict)
+    numbers: dict[str, float] = field(default_factory=dict)  # The losses and the gradient norm.
+    biases: dict[str, Tensor] = field(default_factory=dict)  # After the update.
+
+
+@dataclass
+class Reference:
+    weights: dict[str, Tensor]  # Before the first step.
+    gradients: dict[str, Tensor]  # Of the first step, in the order that forward uses the weights.
+    steps: list[Step]
+
+
+def record(model: DeepseekV3, batches: list[Tensor]) -> Reference:
+    names = {id(p): name for name, p in model.named_parameters()}
+    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    reference, trainer = Reference(weights, {}, []), Trainer(model, lr=LR)
+    used: list[nn.Parameter] = []
+
+    def note_use(module: nn.Module, _: Any) -> None:
+        used.extend(module.parameters(recurse=False))
+
+    def note_output(name: str, _: nn.Module, args: Any, out: Any) -> None:
+        reference.steps[-1].outputs[name] = first_of(out).detach()
+
+    def note_routing(layer: int, _: nn.Module, args: Any, out: Routing) -> None:
+        reference.steps[-1].routing[layer] = Routing(*(t.detach() for t in out))
+
+    for module in model.modules():
+        module.register_forward_pre_hook(note_use)
+    for name, module in watched(model).items():
+        module.register_forward_hook(partial(note_output, name))
+    for layer, router in model.routers().items():
+        router.register_forward_hook(partial(note_routing, layer))
+    for tokens in batches:
+        reference.steps.append(step := Step(tokens))
+        step.numbers = {
+            name: loss.item() for name, loss in trainer.forward_backward(tokens).items()
+        }
+        if not reference.gradients:
+            unique = {names[id(p)]: p.grad for p in used}
+            reference.gradients = {n: g.clone() for n, g in unique.items() if g is not None}
+        step.numbers["grad_norm"] = trainer.step()["grad_norm"]
+        step.biases = {name: bias.clone() for name, bias in model.named_buffers()}
+    return reference
+
+
+def watched(model: DeepseekV3) -> dict[str, nn.Module]:
+    """The modules whose outputs are compared. Each gives [B, S, D] under any layout."""
+    modules = model.named_modules()
+    return {n: m for n, m in modules if isinstance(m, Attention) or n.endswith(".mlp")}
+
+
+def first_of(out: Any) -> Tensor:
+    return out[0] if isinstance(out, tuple) else out
