@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 # The functional collectives return at once, are waited for by tensor, and can be compiled.
 functional_collectives = torch.ops._c10d_functional
@@ -18,3 +19,8 @@ def default_timeout() -> timedelta | None:
     assert world is not None
     backend = world._get_backend(world._device_types[0])
     return getattr(getattr(backend, "options", None), "_timeout", None)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's own shard, not a view of it, outside autograd; any other tensor as it is."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor

@@ -50,7 +50,7 @@ class Backend:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """(10), on [B, S, H, width]. Where queries are fewer than keys, they are the last ones."""
         width = v.shape[-1]
-        if not q.is_cuda:  # With unequal widths the CPU would store all S × S scores.
+        if q.is_cpu:  # With unequal widths the CPU would store all S × S scores.
             widest = max(width, q.shape[-1])
             q, k, v = (_widen(t, widest) for t in (q, k, v))
         mask = None if q.shape[1] == k.shape[1] else causal_lower_right(q.shape[1], k.shape[1])

@@ -8,9 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from dsv3.parallel.pieces import local
 from dsv3.parallel.state import Parallel
-from dsv3.torch_private import foreach_copy
+from dsv3.torch_private import foreach_copy, local
 
 ALIGNMENT = 64  # Elements. Kernels want each weight and gradient to start on a whole cache line.
 

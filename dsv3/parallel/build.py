@@ -8,7 +8,7 @@ from dsv3.parallel import launch
 from dsv3.parallel.capacity import require_room
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.parallelize import allocate, shard
-from dsv3.parallel.pieces import local
+from dsv3.torch_private import local
 
 
 def build(

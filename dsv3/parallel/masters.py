@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from dsv3.backends.sinks import attach_sink
 from dsv3.errors import UsageError
 from dsv3.parallel.buckets import Bucket, Master
-from dsv3.parallel.pieces import local
 from dsv3.parallel.shards import shadowing
 from dsv3.parallel.state import Parallel
+from dsv3.torch_private import local
 
 
 def make_masters(model: nn.Module, parallel: Parallel, dtype: torch.dtype) -> "Masters":

@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from dsv3.parallel.state import parallel_of
+from dsv3.torch_private import local
 
 
 class Piece(NamedTuple):
@@ -25,11 +26,6 @@ def pieces(model: nn.Module) -> list[Piece]:
         owner = parallel.owns(name, tensor)
         found.append(Piece(name, local(tensor).detach(), tensor.shape, offset_of(tensor), owner))
     return found
-
-
-@torch.no_grad()
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def offset_of(tensor: Tensor) -> tuple[int, ...]:

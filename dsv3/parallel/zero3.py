@@ -12,8 +12,8 @@ from torch.distributed.tensor import Shard
 
 from dsv3.model.moe import Experts
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.pieces import local
 from dsv3.parallel.state import Parallel
+from dsv3.torch_private import local
 
 
 def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
