@@ -1,7 +1,6 @@
 """Streams weights into a new folder in another type, one tensor at a time."""
 
 import contextlib
-import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -85,7 +84,7 @@ def stored_specs(config: Config, dtype: torch.dtype) -> dict[str, Spec]:
     """Every tensor of a folder in `dtype`. In FP8, a weight is followed by its scales."""
     specs = {}
     for name, stored in names.stored_tensors(config).items():
-        if dtype == FP8 and names.is_quantised(name) and math.prod(stored.shape):
+        if dtype == FP8 and names.is_quantised(name) and all(stored.shape):
             specs[name] = Spec(FP8, stored.shape)
             specs[name + names.SCALE] = Spec(torch.float32, block_scales.scale_shape(stored.shape))
         else:

@@ -10,7 +10,7 @@ from torch import Tensor
 from dsv3.checkpoint import names
 from dsv3.checkpoint.block_scales import block_size, dequantise, scale_shape
 from dsv3.checkpoint.companions import COMPANIONS
-from dsv3.checkpoint.tensor_files import Box, Entry, read_header
+from dsv3.checkpoint.tensor_files import DTYPES, Box, Entry, read_header
 from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.files import brief, file_error, read_json
@@ -74,6 +74,9 @@ class Folder:
         if scales is None:
             return values.read(box)
         return dequantise(values.read(box), box, scales.read(()), self.block)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return DTYPES[self.weights[name].values.dtype]
 
     def _read_index(self) -> dict[str, str]:
         path = self.path / INDEX

@@ -40,6 +40,11 @@ def load_pretrained(
     config = config or source.config
     places = _places(config, source)
     model = build(config, layout=layout, device=device, dtype=dtype, backend=backend)
+    for layer, router in model.routers().items():
+        # transformers keeps the routers of a 16-bit model in float32. Rounding would reroute.
+        kept = source.dtype(places[f"model.layers.{layer}.mlp.gate.weight"]) == torch.float32
+        if kept and dtype.itemsize == source.dtype(names.EMBEDDING).itemsize == 2:
+            router.float()
     _fill(model, source, places)
     return model
 

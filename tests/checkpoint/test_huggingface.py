@@ -71,6 +71,16 @@ def test_load_then_save_gives_back_every_bit(tmp_path, dtype, monkeypatch):
     assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in tensors.values())
 
 
+@pytest.mark.filterwarnings("ignore:.*prediction module")
+def test_float32_routers_in_a_bfloat16_folder_are_not_rounded(tmp_path):
+    theirs = AutoModelForCausalLM.from_pretrained(our_folder(tmp_path / "a"), dtype=torch.bfloat16)
+    theirs.save_pretrained(tmp_path / "b")
+    tensors = tensors_in(tmp_path / "b")
+    assert tensors["model.layers.1.mlp.gate.weight"].dtype == torch.float32
+    assert not differing(resaved(tmp_path / "b", dtype=torch.bfloat16), tensors)
+    assert load_pretrained(tmp_path / "b", dtype=torch.bfloat16)(TOKENS).isfinite().all()
+
+
 def test_the_prediction_module_is_saved_with_its_copies(tmp_path):
     tensors = tensors_in(our_folder(tmp_path))
     for copy, original in ("embed_tokens", "model.embed_tokens"), ("shared_head.head", "lm_head"):

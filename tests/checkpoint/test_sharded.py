@@ -15,12 +15,12 @@ from dsv3 import Layout, load_pretrained, save_pretrained
 from dsv3.checkpoint.tensor_files import Entry
 from dsv3.errors import UsageError
 from dsv3.parallel.pieces import pieces
-from tests.checkpoint.folders import differing, make_fp8, our_folder, tensors_in
+from tests.checkpoint.folders import differing, make_fp8, our_folder, rewrite, tensors_in
 from tests.ranks import on_ranks
 
 CASES = {
     "ep": ("float32", {"ep": 4}),
-    "ep-dp": ("bfloat16", {"ep": 2}),
+    "ep-dp": ("wide-router", {"ep": 2}),
     "tp-ep-etp": ("fp8", {"tp": 4, "ep": 2, "etp": 2}),  # Shards start inside FP8 blocks.
     "zero3": ("bfloat16", {"tp": 2, "ep": 2, "zero": 3}),
     "zero3-fp8": ("fp8", {"zero": 3}),
@@ -32,7 +32,7 @@ CASES = {
 def load_and_save(root):
     root, report = Path(root), {}
     for case, (source, layout) in CASES.items():
-        dtype = torch.bfloat16 if source == "bfloat16" else torch.float32
+        dtype = torch.bfloat16 if source in ("bfloat16", "wide-router") else torch.float32
         with mock.patch.object(Entry, "read", autospec=True, side_effect=Entry.read) as read:
             model = load_pretrained(root / source, dtype=dtype, layout=Layout(**layout))
         whole = load_pretrained(root / source, dtype=dtype).state_dict()
@@ -67,6 +67,9 @@ def launch(tmp_path_factory):
         "tied": tensors_in(our_folder(root / "tied", tie_word_embeddings=True)),
         "fp8": make_fp8(our_folder(root / "fp8")),
     }
+    router = {"model.layers.1.mlp.gate.weight": torch.randn(8, 36)}
+    meant["wide-router"] = meant["bfloat16"] | router
+    rewrite(our_folder(root / "wide-router"), meant["wide-router"])
     return root, meant, on_ranks(4, load_and_save, str(root))
 
 
