@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Flags for `make run` and `make gpu-check`, as in ARGS="--steps 1000".
+ARGS ?=
+
+.PHONY: run test test-slow lint gpu-check
+
+run: $(VENV)/.installed
+	@ranks=2; \
+	if [ "$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count())')" = 1 ]; then \
+		ranks=1; echo "There is one GPU, so this run uses one rank."; \
+	fi; \
+	set -x; $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $$ranks \
+		-m dsv3.run --ep $$ranks --backend auto $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -m slow --timeout 3600 -rP
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# With the machine's own Python, and no install: GPU hosts often have no network.
+gpu-check:
+	PYTHONPATH=.:kernels:tools $(PYTHON) -m dsv3_tools.gpu_check $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@ $(VENV)/.installed
