@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from dsv3.checkpoint.huggingface import load_pretrained as load_pretrained
     from dsv3.checkpoint.huggingface import save_pretrained as save_pretrained
     from dsv3.config import Config as Config
+    from dsv3.generation.api import generate as generate
     from dsv3.model.transformer import DeepseekV3 as DeepseekV3
     from dsv3.parallel.layout import Layout as Layout
     from dsv3.parallel.parallelize import parallelize as parallelize
@@ -20,6 +21,7 @@ _EXPORTS = {
     "DeepseekV3": "dsv3.model.transformer",
     "Layout": "dsv3.parallel.layout",
     "Trainer": "dsv3.training.trainer",
+    "generate": "dsv3.generation.api",
     "load_pretrained": "dsv3.checkpoint.huggingface",
     "parallelize": "dsv3.parallel.parallelize",
     "save_pretrained": "dsv3.checkpoint.huggingface",

@@ -58,6 +58,12 @@ class Backend:
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
         return out.transpose(1, 2)[..., :width]
 
+    def attend_latent(
+        self, q: Tensor, cache: Tensor, positions: Tensor, latent: int, scale: float
+    ) -> Tensor:
+        """(10) for absorbed queries [B, S, H, C+R] at `positions` [B, S], over a cache [B, L, C+R]."""
+        return twins.attend_latent(q, cache, positions, latent, scale)
+
     def route(
         self,
         logits: Tensor,  # [T, E]

@@ -17,6 +17,7 @@ class TritonBackend(TorchBackend):
     rms_norm = staticmethod(ops.rms_norm)
     swiglu = staticmethod(ops.swiglu)
     rotate = staticmethod(ops.rotate)
+    attend_latent = staticmethod(ops.attend_latent)
 
     def supports(self, device: torch.device) -> bool:
         return ops.supports(device)

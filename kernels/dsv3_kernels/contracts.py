@@ -78,5 +78,17 @@ def check_experts(
         )
 
 
+def check_attend_latent(q: Tensor, cache: Tensor, positions: Tensor, latent: int) -> None:
+    fits = q.ndim == 4 and cache.ndim == 3 and cache.shape[::2] == q.shape[::3] and cache.shape[1]
+    if not (fits and q.dtype == cache.dtype and positions.shape == q.shape[:2]):
+        got = ", ".join([_describe(t) for t in (q, cache, positions)])
+        raise ValueError(
+            f"need q [B, S, H, W] and cache [B, L > 0, W] of one dtype, and positions [B, S], "
+            f"not {got}"
+        )
+    if not 0 < latent <= q.shape[3]:
+        raise ValueError(f"latent={latent} must be from 1 to the cache's width of {q.shape[3]}")
+
+
 def _describe(x: Tensor) -> str:
     return f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)}"

@@ -2,6 +2,7 @@
 
 from dsv3_kernels.activation import swiglu
 from dsv3_kernels.contracts import Order, Sink
+from dsv3_kernels.decode import attend_latent
 from dsv3_kernels.expert_layer import experts
 from dsv3_kernels.grouped import grouped_mm
 from dsv3_kernels.moving import combine, gather
@@ -14,6 +15,7 @@ from dsv3_kernels.target import supports
 __all__ = [
     "Order",
     "Sink",
+    "attend_latent",
     "combine",
     "experts",
     "gather",

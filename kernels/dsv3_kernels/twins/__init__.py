@@ -1,6 +1,7 @@
 """Each kernel in plain PyTorch, with the same signature. Needs no Triton."""
 
 from dsv3_kernels.contracts import Order, Sink
+from dsv3_kernels.twins.decode import attend_latent
 from dsv3_kernels.twins.matmul import experts, grouped_mm
 from dsv3_kernels.twins.pointwise import rms_norm, rotate, swiglu
 from dsv3_kernels.twins.routing import route
@@ -9,6 +10,7 @@ from dsv3_kernels.twins.sorting import combine, gather, sort
 __all__ = [
     "Order",
     "Sink",
+    "attend_latent",
     "combine",
     "experts",
     "gather",

@@ -1,0 +1,1 @@
+"""Generating tokens: the latent cache, sampling, drafting, and text in and out."""

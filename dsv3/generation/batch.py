@@ -1,0 +1,172 @@
+"""A batch of sequences on the device: reading their prompts, and adding to each in one step.
+
+Nothing here waits on the host, so all of it also runs on meta tensors.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsv3.config import Config
+from dsv3.errors import UsageError
+from dsv3.generation.cache import absorbed_core, cache_shape, prefill_core
+from dsv3.generation.sampling import Sampling
+from dsv3.model.attention import Core
+from dsv3.model.rope import Rotary, rotary_at
+from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.capacity import require_room
+from dsv3.parallel.layout import Layout
+from dsv3.parallel.state import compute_dtype, parallel_of
+from dsv3.parallel.tensor import whole_vocabulary
+
+CHUNK = 2048
+GREEDY = Sampling()
+
+
+class Chunk(NamedTuple):
+    """What one call of prefill reads."""
+
+    rows: slice
+    start: int
+    stop: int
+
+
+def chunks(lengths: Sequence[int], size: int = CHUNK) -> Iterator[Chunk]:
+    """At most `size` tokens each, padding included: short prompts together, a long one in parts."""
+    first = 0
+    while first < len(lengths):
+        end, longest = first + 1, lengths[first]
+        while end < len(lengths) and (end + 1 - first) * max(longest, lengths[end]) <= size:
+            end, longest = end + 1, max(longest, lengths[end])
+        for start in range(0, longest, size):
+            yield Chunk(slice(first, end), start, min(start + size, longest))
+        first = end
+
+
+def check_supported(config: Config, layout: Layout, speculate: bool = False) -> None:
+    unusable = {
+        f"pp={layout.pp}": layout.pp > 1,
+        f"cp={layout.cp}": layout.cp > 1,
+        "sp": layout.sp and layout.tp > 1,
+        "zero=3": layout.zero == 3 and layout.least_world_size > 1,
+    }
+    if named := [name for name, used in unusable.items() if used]:
+        raise UsageError(
+            f"Generation can't use {' or '.join(named)}. Load the model under a layout of "
+            "tp, ep, etp and dp alone."
+        )
+    if speculate and not config.num_nextn_predict_layers:
+        raise UsageError(
+            "Speculation drafts with the multi-token prediction module, and this model has none "
+            "(num_nextn_predict_layers is 0). Generate without it."
+        )
+
+
+class Batch:
+    """Each sequence starts at position 0 of its row of the cache, and grows at its own pace.
+
+    After `prefill` of every chunk, `pending` holds each one's first new token. Call both methods
+    without autograd.
+    """
+
+    def __init__(
+        self,
+        model: DeepseekV3,
+        prompts: Sequence[Sequence[int]],
+        new_tokens: int,
+        sampling: Sampling = GREEDY,
+        keys: Sequence[int] | None = None,
+        speculate: bool = False,
+    ) -> None:
+        config, parallel = model.config, parallel_of(model)
+        check_supported(config, parallel.layout, speculate)
+        self.model, self.sampling, self.tp = model, sampling, parallel.mesh["tp"]
+        self.blocks = list(model.model.layers.values())[: config.num_hidden_layers]
+        self.drafter = model.model.layers[str(len(self.blocks))] if speculate else None
+
+        device, dtype = next(model.parameters()).device, compute_dtype(model)
+        longest = max(map(len, prompts))
+        shape = cache_shape(config, len(prompts), longest + new_tokens, speculate)
+        fix = "Ask for fewer new tokens, or give fewer prompts at a time."
+        require_room(math.prod(shape) * dtype.itemsize, device, "its cache", fix)
+        self.cache = torch.zeros(shape, dtype=dtype, device=device)
+        self.rotary = rotary_at(torch.arange(shape[2], device=device), config)
+
+        ints = partial(torch.tensor, dtype=torch.int64, device=device)
+        self.prompts = ints([[*prompt, *[0] * (longest + 1 - len(prompt))] for prompt in prompts])
+        self.lengths = ints([len(prompt) for prompt in prompts])
+        self.keys = ints(keys or [0] * len(prompts))
+        # The newest token, which is not in the cache yet, and then its draft: [B, 1 or 2].
+        self.positions = self.lengths[:, None] + torch.arange(1 + speculate, device=device)
+        self.pending = torch.zeros_like(self.positions)
+        self.limits = self.positions + (new_tokens - 1)
+
+    def prefill(self, chunk: Chunk) -> None:
+        rows, start, stop = chunk
+        rotary = Rotary(*(table[None, start:stop] for table in self.rotary))
+        last = self.lengths[rows, None].clamp(max=stop) - 1  # [B, 1]
+
+        def core(layer: int) -> Core:
+            return partial(prefill_core, self.cache[layer, rows], start)
+
+        h = self._hidden(self.prompts[rows, start:stop], rotary, core)
+        new = self._pick(_at(h, last - start), last, rows)
+        if self.drafter is not None:
+            known = self.prompts[rows, start + 1 : stop + 1]
+            places = torch.arange(start + 1, stop + 1, device=known.device)
+            following = known.where(places < self.lengths[rows, None], new)
+            h, _ = self.drafter(h, self._embed(following), rotary, core(-1))
+            new = torch.cat([new, self._pick(_at(h, last - start), last + 1, rows)], 1)
+        self.pending[rows] = new
+
+    def step(self, reach: int | None = None) -> Tensor:
+        """Each sequence's next token, [B, 1]. Its shapes and addresses are the same every time.
+
+        With a drafter it is [B, 3]: the next two tokens, and 1 where the second counts, which is
+        where the first was the draft. `reach` spares reading the cache from that position on.
+        """
+        positions = self.positions
+        rotary = Rotary(self.rotary.cos[positions], self.rotary.sin[positions])
+
+        def core(layer: int) -> Core:
+            return partial(absorbed_core, self.cache[layer], positions, reach)
+
+        h = self._hidden(self.pending, rotary, core)
+        new = self._pick(h, positions)
+        if self.drafter is None:
+            self._advance(new, 1)
+            return new
+        # What a wrong draft leaves in the cache, the next step overwrites before reading it.
+        right = (new[:, :1] == self.pending[:, 1:]).long()
+        h, _ = self.drafter(h, self._embed(new), rotary, core(-1))
+        draft = self._pick(_at(h, right), positions.gather(1, right) + 1)
+        self._advance(torch.cat([new.gather(1, right), draft], 1), 1 + right)
+        return torch.cat([new, right], 1)
+
+    def _advance(self, pending: Tensor, count: Tensor | int) -> None:
+        """A sequence that has used up its row treads on the spot, while the others finish."""
+        self.pending.copy_(pending)
+        self.positions.add_(count).clamp_(max=self.limits)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        return self.model.model.embed_tokens(tokens.clamp(min=0))  # -1 reports NaN logits.
+
+    def _hidden(self, tokens: Tensor, rotary: Rotary, core: Callable[[int], Core]) -> Tensor:
+        h = self._embed(tokens)
+        for layer, block in enumerate(self.blocks):
+            h, _ = block(h, rotary, core(layer))
+        return self.model.model.norm(h)
+
+    def _pick(self, h: Tensor, positions: Tensor, rows: slice = slice(None)) -> Tensor:
+        logits = self.model.lm_head(self.model.fan_out(h))
+        logits = whole_vocabulary(logits, self.model.config.vocab_size, self.tp)
+        return self.sampling.pick(logits, self.keys[rows], positions)
+
+
+def _at(h: Tensor, index: Tensor) -> Tensor:
+    """One position [B, 1] of each sequence of h [B, S, D]."""
+    return h.gather(1, index[..., None].expand(-1, -1, h.shape[-1]))

@@ -1,0 +1,67 @@
+"""The cache of latents and rotary keys, and the two attention cores that use it.
+
+A token leaves C+R values in each layer, 576 in V3, where its keys and values would be 40,960.
+"""
+
+import torch
+from torch import Tensor
+
+from dsv3.config import Config
+from dsv3.model.attention import Attention
+from dsv3.torch_private import local
+
+
+def cache_shape(
+    config: Config, sequences: int, tokens: int, speculate: bool = False
+) -> tuple[int, int, int, int]:
+    """[layers, B, L, C+R]. Drafting adds a layer, and a place for the draft."""
+    width = config.kv_lora_rank + config.qk_rope_head_dim
+    return config.num_hidden_layers + speculate, sequences, tokens + speculate, width
+
+
+def prefill_core(
+    cache: Tensor, start: int, attention: Attention, q: Tensor, latent: Tensor, k_rope: Tensor
+) -> Tensor:
+    """Many queries, from position `start` on: worth making each head's keys and values again."""
+    stop = start + q.shape[1]
+    cache[:, start:stop] = torch.cat([latent, k_rope], -1)
+    if start:
+        latent, k_rope = cache[:, :stop].split([latent.shape[-1], k_rope.shape[-1]], -1)
+    return attention.backend.attend(q, *attention.keys_values(latent, k_rope), attention.scale)
+
+
+def absorbed_core(
+    cache: Tensor,  # [B, L, C+R]
+    positions: Tensor,  # [B, S]
+    reach: int | None,  # No query that matters is at this position or past it.
+    attention: Attention,
+    q: Tensor,
+    latent: Tensor,
+    k_rope: Tensor,
+) -> Tensor:
+    """A few queries, which attend to the latents c themselves, since
+
+    q · (W^UK c) = (W^UKᵀ q) · c    and    Σ p (W^UV c) = W^UV (Σ p c).
+    """
+    entries = torch.cat([latent, k_rope], -1).type_as(cache)
+    cache.scatter_(1, positions[..., None].expand_as(entries), entries)
+    to_keys, to_values = up_projections(attention)
+    q_plain, q_rope = q.split([to_keys.shape[1], k_rope.shape[-1]], -1)
+    q = torch.cat([_by_head(q_plain, to_keys), q_rope], -1).type_as(cache)
+    mixed = attention.backend.attend_latent(
+        q, cache[:, :reach], positions, latent.shape[-1], attention.scale
+    )
+    return _by_head(mixed, to_values.mT)
+
+
+def up_projections(attention: Attention) -> tuple[Tensor, Tensor]:
+    """W^UK [H, N, C] and W^UV [H, value, C] of this rank's heads: views of `kv_b_proj`."""
+    weight, plain = local(attention.kv_b_proj.weight), attention.config.qk_nope_head_dim
+    by_head = weight.view(-1, attention.kv_width, weight.shape[-1])
+    return by_head[:, :plain], by_head[:, plain:]
+
+
+def _by_head(x: Tensor, weights: Tensor) -> Tensor:
+    """[B, S, H, in] by [H, in, out] -> [B, S, H, out]."""
+    out = torch.bmm(x.flatten(0, 1).transpose(0, 1), weights)
+    return out.transpose(0, 1).view(*x.shape[:3], -1)

@@ -1,0 +1,147 @@
+"""The host's side: stepping a batch until all its sequences have ended, on all ranks."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from dsv3.errors import NotFiniteError
+from dsv3.generation.batch import CHUNK, GREEDY, Batch, Chunk, chunks
+from dsv3.generation.sampling import Sampling
+from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.shards import shadowing
+from dsv3.parallel.state import parallel_of
+from dsv3.torch_private import local
+
+
+@dataclass(frozen=True)
+class Options:
+    max_new_tokens: int
+    sampling: Sampling = GREEDY
+    end_tokens: Collection[int] = ()
+    speculate: bool = False
+    chunk: int = CHUNK
+
+
+@dataclass
+class Completion:
+    tokens: list[int] = field(default_factory=list)  # The new ones, with the end token.
+    finish: str | None = None  # "end" or "length"
+    drafted: int = 0
+    accepted: int = 0
+
+    def add(self, token: int, options: Options) -> None:
+        if token < 0:
+            raise NotFiniteError(
+                f"The logits of new token {len(self.tokens) + 1} are NaN. The weights may hold "
+                "NaN, or overflow in this dtype."
+            )
+        self.tokens.append(token)
+        if token in options.end_tokens:
+            self.finish = "end"
+        elif len(self.tokens) == options.max_new_tokens:
+            self.finish = "length"
+
+
+@torch.inference_mode()
+def complete(
+    model: DeepseekV3,
+    prompts: Sequence[Sequence[int]],
+    options: Options,
+    keys: Sequence[int] | None = None,
+    on_token: Callable[[int, int], object] | None = None,
+) -> list[Completion]:
+    """Continue this rank's prompts. One with none, or that ends early, still serves its experts."""
+    size = options.max_new_tokens
+    results = [Completion(finish=None if size else "length") for _ in prompts]
+    most = _most_of_peers(model)
+    if not most(len(prompts) * size):
+        return results
+
+    def take(news: list[list[int]]) -> None:
+        for row, (result, tokens) in enumerate(zip(results, news, strict=False)):
+            for token in tokens:
+                if not result.finish:
+                    result.add(token, options)
+                    if on_token:
+                        on_token(row, token)
+
+    def reach() -> int:
+        pairs = zip(prompts, results, strict=True)
+        lengths = [len(p) + len(r.tokens) + options.speculate for p, r in pairs if not r.finish]
+        return max(lengths, default=0)
+
+    with _own_shards(model):
+        rows = prompts or [[0]]
+        batch = Batch(model, rows, max(size, 1), options.sampling, keys, options.speculate)
+        own = list(chunks([len(row) for row in rows], options.chunk))
+        calls = most(len(own))
+        for chunk in own:
+            batch.prefill(chunk)
+        for _ in range(calls - len(own)):
+            Batch(model, [[0]], 1, speculate=options.speculate).prefill(Chunk(slice(1), 0, 1))
+        take(batch.pending[:, :1].tolist())
+
+        replays = replayed(batch) if can_capture(model) else None
+        while most(needed := reach()):
+            news = (next(replays) if replays else batch.step(max(needed, 1))).tolist()
+            take(_judged(news, results) if options.speculate else news)
+    return results
+
+
+def _judged(news: list[list[int]], results: list[Completion]) -> list[list[int]]:
+    """The tokens of a speculative step that count."""
+    for result, (_, _, right) in zip(results, news, strict=False):
+        if not result.finish:
+            result.drafted += 1
+            result.accepted += right
+    return [[first, second][: 1 + right] for first, second, right in news]
+
+
+def can_capture(model: DeepseekV3) -> bool:
+    """Other backends, and sending tokens to other ranks, may wait on the host for their sizes."""
+    device = next(model.parameters()).device
+    alone = device.type == "cuda" and not parallel_of(model).distributed
+    return alone and model.backend.on(device).name == "triton"
+
+
+def replayed(batch: Batch) -> Iterator[Tensor]:
+    """The results of `batch.step()`: a plain one, which compiles the kernels, then a CUDA graph's."""
+    yield batch.step()
+    device, graph = batch.cache.device, torch.cuda.CUDAGraph()
+    with torch.cuda.device(device):
+        stream = torch.cuda.Stream()
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            new = batch.step()  # Recorded, not run.
+    while True:
+        graph.replay()
+        yield new
+
+
+def _most_of_peers(model: DeepseekV3) -> Callable[[int], int]:
+    """The largest of a number over the ranks that swap tokens, and so must step together."""
+    parallel = parallel_of(model)
+    layout = parallel.layout
+    if layout.dp == 1 or layout.tp % (layout.ep * layout.expert_tp) == 0:
+        return lambda number: number  # They are `tp` ranks, which have the same prompts.
+
+    def most(number: int) -> int:
+        shared = torch.tensor(number, device="cpu")
+        dist.all_reduce(shared, dist.ReduceOp.MAX, parallel.mesh.cpu_group)
+        return int(shared)
+
+    return most
+
+
+def _own_shards(model: DeepseekV3) -> AbstractContextManager[None]:
+    """Unwrap the DTensors once, not in each call of each module."""
+    return shadowing(
+        (module, name, local(weight))
+        for module in model.modules()
+        for name, _ in module.named_parameters(recurse=False)
+        if isinstance(weight := getattr(module, name), DTensor)
+    )

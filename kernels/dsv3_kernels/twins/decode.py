@@ -1,0 +1,21 @@
+"""Attention of a few new tokens over the latent cache."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dsv3_kernels.contracts import check_attend_latent
+
+
+def attend_latent(q: Tensor, cache: Tensor, positions: Tensor, latent: int, scale: float) -> Tensor:
+    """softmax(scale · q cacheᵀ) cache[..., :latent], up to each query's position: [B, S, H, C].
+
+    q is [B, S, H, C+R], cache [B, L, C+R] and positions [B, S]. All heads read the same keys, so
+    they are the rows of one product. What lies past a position must be finite.
+    """
+    check_attend_latent(q, cache, positions, latent)
+    seen = torch.arange(cache.shape[1], device=q.device) <= positions[..., None]  # [B, S, L]
+    keys = cache[:, None].expand(-1, q.shape[1], -1, -1)
+    # Whole rows serve as the values: with unequal widths there is no fused kernel on a CPU.
+    out = F.scaled_dot_product_attention(q, keys, keys, seen[:, :, None], scale=scale)
+    return out[..., :latent]
