@@ -20,14 +20,21 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 @triton.jit
+def _sigmoid(x):
+    """Good to about 1e-6, in half of tl.sigmoid's instructions; tensor cores wait for these."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def activate(gate, up):
-    return gate * tl.sigmoid(gate) * up
+    return gate * _sigmoid(gate) * up
 
 
 @triton.jit
 def activate_grad(grad, gate, up):
     """The gradients of gate and up. silu'(g) = σ(g) + silu(g) (1 - σ(g))."""
-    sigmoid = tl.sigmoid(gate)
+    sigmoid = _sigmoid(gate)
     silu = gate * sigmoid
     return grad * up * (sigmoid + silu * (1 - sigmoid)), grad * silu
 

@@ -22,7 +22,6 @@ from dsv3_kernels.target import (
     check_floats,
     custom_op,
     power_of_two,
-    strided,
     target_of,
 )
 
@@ -40,71 +39,77 @@ def attend_latent(q: Tensor, cache: Tensor, positions: Tensor, latent: int, scal
     check_attend_latent(q, cache, positions, latent)
     if latent > MAX_WIDTH:
         raise ValueError(f"a latent of {latent} is over this kernel's {MAX_WIDTH}; use its twin")
-    return attend_latent_op(q.contiguous(), cache, positions.contiguous(), latent, scale)
+    return attend_latent_op(q, cache, positions, latent, scale)
 
 
 @triton.jit
-def _columns(pointers, live, FIRST: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr, stride):
-    """COUNT columns of each live row, padded with zeros to BLOCK."""
-    at = span(0, BLOCK)[None, :]
-    return tl.load(pointers[:, None] + (FIRST + at) * stride, live[:, None] & (at < COUNT), 0.0)
+def _split(
+    first, count, ROWS: tl.constexpr,
+    C: tl.constexpr, R: tl.constexpr, BC: tl.constexpr, BR: tl.constexpr,
+):  # fmt: skip
+    """The latent and the rotary columns of `count` rows, padded with zeros.
+
+    Only the address of the first row is 64-bit arithmetic, which saves registers.
+    """
+    rows, c, r = tl.arange(0, ROWS)[:, None], tl.arange(0, BC)[None, :], tl.arange(0, BR)[None, :]
+    latent = tl.load(first + (rows * (C + R) + c), (rows < count) & (c < C), 0.0)
+    return latent, tl.load(first + (rows * (C + R) + C + r), (rows < count) & (r < R), 0.0)
 
 
 @triton.jit(do_not_specialize=["S", "H", "L", "parts"])
 def attend_latent_kernel(
-    q, cache, positions, out, log_sums, scale, S, H, L, parts,
+    q, cache, sequence_stride, positions, out, log_sums, scale, S, H, L, parts,
     C: tl.constexpr, R: tl.constexpr, BC: tl.constexpr, BR: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs take other heads of the same keys, which then come from L2.
     program, blocks = tl.program_id(0), tl.cdiv(S * H, BM)
     part, sequence = program // blocks % parts, (program // blocks // parts).to(tl.int64)
-    rows = program % blocks * BM + tl.arange(0, BM)
-    live = rows < S * H
-    last = tl.load(positions + sequence * S + rows // H, live, 0)
+    first, rows = program % blocks * BM, tl.arange(0, BM)
+    count = S * H - first
+    last = tl.load(positions + sequence * S + (first + rows) // H, rows < count, 0)
     last = tl.minimum(last, L - 1).to(tl.int32)
     length = tl.max(last) + 1
     each = tl.cdiv(tl.cdiv(length, parts), BN) * BN
     stop = tl.minimum(part * each + each, length)
 
-    queries = q + (sequence * S * H + rows) * (C + R)
-    q_latent, q_rope = _columns(queries, live, 0, C, BC, 1), _columns(queries, live, C, R, BR, 1)
-    pointer, sequence_stride, key_stride, stride = cache
-    pointer += sequence * sequence_stride
+    q_latent, q_rope = _split(q + (sequence * S * H + first) * (C + R), count, BM, C, R, BC, BR)
+    cache += sequence * sequence_stride
     top = tl.full((BM,), -1e30, tl.float32)  # Finite, or a row that sees no key would be NaN.
     total, sums = tl.zeros((BM,), tl.float32), tl.zeros((BM, BC), tl.float32)
     for start in range(part * each, stop, BN):
-        keys = start + tl.arange(0, BN)
-        at = pointer + keys.to(tl.int64) * key_stride
-        latents = _columns(at, keys < stop, 0, C, BC, stride)
-        k_rope = _columns(at, keys < stop, C, R, BR, stride)
+        keys = cache + tl.cast(start, tl.int64) * (C + R)
+        latents, k_rope = _split(keys, stop - start, BN, C, R, BC, BR)
         scores = tl.dot(q_rope, k_rope.T, input_precision=PRECISION)
         scores = tl.dot(q_latent, latents.T, scores, input_precision=PRECISION)
-        scores = tl.where(keys[None, :] <= last[:, None], scores * scale, float("-inf"))
+        seen = tl.arange(0, BN)[None, :] <= last[:, None] - start
+        scores = tl.where(seen, scores * scale, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
         total, top = total * fade + tl.sum(shares, 1), higher
         sums *= fade[:, None]
         sums = tl.dot(shares.to(latents.dtype), latents, sums, input_precision=PRECISION)
 
-    places, columns = (sequence * S * H + rows) * parts + part, span(0, BC)[None, :]
+    place, columns = (sequence * parts + part) * S * H + first, tl.arange(0, BC)[None, :]
     mean = sums * (1 / tl.maximum(total, 1e-30))[:, None]
-    tl.store(out + places[:, None] * C + columns, mean, live[:, None] & (columns < C))
-    tl.store(log_sums + places, top + tl.log2(total), live)
+    live = (rows[:, None] < count) & (columns < C)
+    tl.store(out + place * C + (rows[:, None] * C + columns), mean, live)
+    tl.store(log_sums + place + rows, top + tl.log2(total), rows < count)
 
 
-@triton.jit(do_not_specialize=["N", "parts"])
+@triton.jit(do_not_specialize=["N", "M", "parts"])
 def merge_parts_kernel(
-    means, log_sums, out, N, parts,
+    means, log_sums, out, N, M, parts,
     C: tl.constexpr, BC: tl.constexpr, BT: tl.constexpr, BP: tl.constexpr,
 ):  # fmt: skip
-    """Each part's mean, weighted by that part's share of the softmax's denominator."""
+    """`means` [B, parts, M, C], each weighted by its share of the softmax's denominator."""
     rows, columns = span(tl.program_id(0), BT)[:, None, None], span(0, BC)[None, None, :]
+    starts = rows + (rows.to(tl.int32) // M).to(tl.int64) * (parts - 1) * M
     top = tl.full((BT, 1, 1), -1e30, tl.float32)
     total, sums = tl.zeros((BT, 1, 1), tl.float32), tl.zeros((BT, 1, BC), tl.float32)
     for first in range(0, parts, BP):
         part = first + tl.arange(0, BP)[None, :, None]
-        live, places = (rows < N) & (part < parts), rows * parts + part
+        live, places = (rows < N) & (part < parts), starts + part.to(tl.int64) * M
         logs = tl.load(log_sums + places, live, float("-inf"))
         higher = tl.maximum(top, tl.max(logs, 1, keep_dims=True))
         shares, fade = tl.exp2(logs - higher), tl.exp2(top - higher)
@@ -114,15 +119,15 @@ def merge_parts_kernel(
     tl.store(out + rows * C + columns, sums / total, (rows < N) & (columns < C))
 
 
-def _tile(target: Target, rows: int, latent: int, itemsize: int) -> dict[str, Any]:
+def _tile(target: Target, rows: int, latent: int, regular: bool) -> dict[str, Any]:
     """BM heads by BN keys. A thread holds BM × latent / threads sums, and has 255 registers."""
     if not target.arch:
         return {"BM": min(max(power_of_two(rows), 16), 256), "BN": 64}
-    if itemsize == 4 or latent > 512:
+    if not regular or latent > 512:
         return {"BM": 16, "BN": 16, "num_warps": 8, "num_stages": 1}
     if target.arch not in (80, 90, 100):  # These have 99 KiB of shared memory.
         return {"BM": 16, "BN": 32, "num_warps": 4, "num_stages": 3}
-    if rows > 32 and target.arch == 90:
+    if rows > 32 and target.arch >= 90:
         return {"BM": 64, "BN": 32, "num_warps": 8, "num_stages": 3}
     if rows > 16:
         return {"BM": 32, "BN": 32, "num_warps": 8, "num_stages": 3}
@@ -137,25 +142,28 @@ def attend_latent_op(
     if not (target := target_of(q)) or not out.numel():
         return out
     batch, queries, heads, width = q.shape
+    q, positions = q.contiguous(), positions.contiguous()
+    cache = cache if cache[0].is_contiguous() else cache.contiguous()
     rows, length = batch * queries * heads, cache.shape[1]
-    tile = _tile(target, queries * heads, latent, q.itemsize)
+    regular = q.itemsize == 2 and latent % 16 == width % 16 == 0
+    tile = _tile(target, queries * heads, latent, regular)
     programs = batch * cdiv(queries * heads, tile["BM"])
     room = target.processors * (2 if tile.get("num_warps") == 4 else 1) // programs
     parts = min(max(room, 1), cdiv(length, LEAST_PART))
     # Whether to merge doesn't depend on the length, so that a new length compiles nothing.
-    means = q.new_empty(rows, parts, latent, dtype=torch.float32) if room > 1 else out
-    log_sums = q.new_empty(rows, parts, dtype=torch.float32)
+    means = q.new_empty(parts * rows, latent, dtype=torch.float32) if room > 1 else out
+    log_sums = q.new_empty(parts * rows, dtype=torch.float32)
     across = {"C": latent, "BC": max(power_of_two(latent), 16)}
     tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
     target.launch(
         attend_latent_kernel, programs * parts,
-        q, strided(cache), positions, means, log_sums, scale * log2(e),
+        q, cache, cache.stride(0), positions, means, log_sums, scale * log2(e),
         queries, heads, length, parts,
         R=width - latent, BR=max(power_of_two(width - latent), 16),
         PRECISION="tf32" if tf32 else "ieee", **across, **tile,
     )  # fmt: skip
     if room > 1:
         down = max(target.block // 8 // across["BC"], 1)
-        arguments = means, log_sums, out, rows, parts
+        arguments = means, log_sums, out, rows, queries * heads, parts
         target.launch(merge_parts_kernel, cdiv(rows, down), *arguments, **across, BT=down, BP=8)
     return out

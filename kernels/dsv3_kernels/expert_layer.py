@@ -20,7 +20,7 @@ from torch import Tensor
 from dsv3_kernels.contracts import Sinks, check_experts
 from dsv3_kernels.gemm.gated import expert_down_grad_op, expert_up_op
 from dsv3_kernels.gemm.product import grouped_mm_op, grouped_mm_pair_op
-from dsv3_kernels.gemm.tiles import SLICE
+from dsv3_kernels.gemm.tiles import GATED_SLICE
 from dsv3_kernels.gemm.weight_grad import weight_grad_add_op, weight_grad_op
 from dsv3_kernels.grouped import WeightGrad, refuse_second_order, slot
 from dsv3_kernels.moving import combine_op, combine_with_sums_op
@@ -127,7 +127,7 @@ class _InputGrads(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.save_for_backward(gate, up, offsets, rows)
         size, width = tokens.shape[0], gate.shape[1]
-        dots = slot(x, size, cdiv(width, SLICE), torch.float32)
+        dots = slot(x, size, cdiv(width, GATED_SLICE), torch.float32)
         return slot(x, size, width), slot(x, size, width), dots
 
     @staticmethod

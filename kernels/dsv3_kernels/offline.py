@@ -89,7 +89,8 @@ class _Driver:
 def _report(arch: int, kernel: Any, options: dict[str, Any]) -> Report:
     cubin = kernel.metadata_group[f"{kernel.name}.cubin"]
     tool = triton.knobs.nvidia.cuobjdump.path
-    command = [tool, "--dump-resource-usage", "--dump-sass", cubin]
+    multiplies = "tt.dot" in kernel.asm["ttir"]  # Disassembly is slow, and tells only of these.
+    command = [tool, "--dump-resource-usage", *["--dump-sass"] * multiplies, cubin]
     listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     used = {name: int(amount) for name, amount in re.findall(r"(REG|STACK):(\d+)", listing)}
     opcodes = set(re.findall(r"\b[A-Z]{4,}\b", listing))
@@ -117,7 +118,8 @@ def _report(arch: int, kernel: Any, options: dict[str, Any]) -> Report:
 def _buffers(ttgir: str) -> int:
     """The fewest steps for which any operand of a loop has room in shared memory."""
     rings = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x\w*f\d", ttgir)
-    return min(map(int, rings), default=0)
+    depths = [depth for depth in map(int, rings) if depth > 1]  # Stores pass through single ones.
+    return min(depths) if len(depths) > 1 else 0
 
 
 def _gemm_faults(report: Report, listing: str, rows: int) -> Iterator[str]:

@@ -42,11 +42,11 @@ def _one_hot(ids, pairs, end, G, BINS: tl.constexpr):
 @triton.jit(do_not_specialize=["N"])
 def sort_count_kernel(ids, counts, N, G, BLOCK: tl.constexpr, BINS: tl.constexpr):
     first, end = _run(N, BLOCK)
-    seen = tl.zeros((BLOCK, BINS), tl.int32)
+    seen = tl.zeros((BINS,), tl.int32)
     for start in range(first, end, BLOCK):
-        seen += _one_hot(ids, start + tl.arange(0, BLOCK), end, G, BINS)[0]
+        seen += tl.sum(_one_hot(ids, start + tl.arange(0, BLOCK), end, G, BINS)[0], 0)
     bins = tl.arange(0, BINS)
-    tl.store(counts + tl.program_id(0) * (G + 1) + bins, tl.sum(seen, 0), bins <= G)
+    tl.store(counts + tl.program_id(0) * (G + 1) + bins, seen, bins <= G)
 
 
 @triton.jit(do_not_specialize=["N", "K"])

@@ -88,5 +88,20 @@ def pointwise(s: Shapes, rows_each: int) -> None:
             backward(ops.rotate(s.tensor(2, tokens, heads, width), cos, cos, interleaved))
 
 
-WORKLOADS: tuple[Callable[[Shapes, int], None], ...] = (expert_layer, grouped, routing, pointwise)
+def decoding(s: Shapes, rows_each: int) -> None:
+    """Whole and sharded heads, for few sequences, which are split, or for many."""
+    sequences, latent = s.tokens_for(rows_each) // 64 + 1, s.latents[-1]
+    cache = s.tensor(sequences, 4096, latent + s.rotary_width).detach()
+    for heads in {s.heads, min(s.heads, 32), min(s.heads, 16)}:
+        q = s.tensor(sequences, 1, heads, cache.shape[2]).detach()
+        ops.attend_latent(q, cache, s.tensor(sequences, 1, dtype=torch.int64), latent, 0.1)
+
+
+WORKLOADS: tuple[Callable[[Shapes, int], None], ...] = (
+    expert_layer,
+    grouped,
+    routing,
+    pointwise,
+    decoding,
+)
 ROWS_EACH = (1024, 64, 2)  # Rows an expert: one count from each range that has its own tiles.

@@ -3,6 +3,8 @@
 The rows of their outputs past the last offset are left unwritten; no kernel reads them.
 """
 
+from functools import partial
+
 import torch
 import triton
 import triton.language as tl
@@ -20,19 +22,18 @@ from dsv3_kernels.gemm.operands import (
     weight_operand,
 )
 from dsv3_kernels.gemm.schedule import find_tile, row_programs, table_slots, tile_table
-from dsv3_kernels.gemm.tiles import SLICE, Tile, candidates
+from dsv3_kernels.gemm.tiles import GATED_SLICE, Tile, candidates
 from dsv3_kernels.target import cdiv, custom_op, strided, target_of
 
 
 @triton.jit(do_not_specialize=["E", "M"])
 def expert_up_kernel(
     x, gate, up, hidden, gate_out, up_out, offsets, E, M, N, K,
-    GATE_T: tl.constexpr, UP_T: tl.constexpr, SLOTS: tl.constexpr, FLATTEN: tl.constexpr,
+    GATE_T: tl.constexpr, UP_T: tl.constexpr, SLOTS: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    dtype: tl.constexpr = x[0].dtype.element_ty
     table, tiles = tile_table(offsets, E, M, N, BM, BN, SLOTS)
-    for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
+    for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
         expert, first, count, n = find_tile(index, table, offsets, E, M, N, BM, BN)
         tokens = select(x, first, count, BM)
         g, u = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
@@ -40,14 +41,12 @@ def expert_up_kernel(
             block = load(tokens, k, K, BK)
             g = tl.dot(block, load_weight(gate, expert, n, k, N, K, BN, BK, GATE_T), g, PRECISION)
             u = tl.dot(block, load_weight(up, expert, n, k, N, K, BN, BK, UP_T), u, PRECISION)
-        # Rounded first, so that backward differentiates the very values that were used.
-        gs, us = slices(g.to(dtype), BS), slices(u.to(dtype), BS)
+        gs, us = slices(g, BS), slices(u, BS)
         for i in tl.static_range(BN // BS):
             if gate_out is not None:
                 store(select(gate_out, first, count, BM), n + i * BS, N, gs[i])
                 store(select(up_out, first, count, BM), n + i * BS, N, us[i])
-            values = activate(gs[i].to(tl.float32), us[i].to(tl.float32))
-            store(select(hidden, first, count, BM), n + i * BS, N, values)
+            store(select(hidden, first, count, BM), n + i * BS, N, activate(gs[i], us[i]))
 
 
 @triton.jit(do_not_specialize=["E", "M"])
@@ -57,7 +56,7 @@ def expert_down_grad_kernel(
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     table, tiles = tile_table(offsets, E, M, N, BM, BN, SLOTS)
-    for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
+    for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
         expert, first, count, n = find_tile(index, table, offsets, E, M, N, BM, BN)
         tokens = select(grad, first, count, BM)
         total = tl.zeros((BM, BN), tl.float32)
@@ -67,17 +66,20 @@ def expert_down_grad_kernel(
 
         rows, live = first + tl.arange(0, BM), tl.arange(0, BM) < count
         weight = tl.load(weights + tl.load(pairs + rows, live, 0), live, 0.0).to(tl.float32)
-        parts = slices(total, BS)
+        parts = slices(total.to(grad[0].dtype.element_ty), BS)
+        gates, ups = select(gate_out, first, count, BM), select(up_out, first, count, BM)
+        ahead = load(gates, n, N, BS), load(ups, n, N, BS)
         for i in tl.static_range(BN // BS):
             column = n + i * BS
-            g = load(select(gate_out, first, count, BM), column, N, BS).to(tl.float32)
-            u = load(select(up_out, first, count, BM), column, N, BS).to(tl.float32)
+            g, u, d = ahead[0].to(tl.float32), ahead[1].to(tl.float32), parts[i].to(tl.float32)
+            if i + 1 < BN // BS:  # The next slice travels while this one is worked on.
+                ahead = load(gates, column + BS, N, BS), load(ups, column + BS, N, BS)
             hidden = activate(g, u)
             # dy · (down h) = (dy down) · h: the routing weight's gradient needs no expert output.
             at = dots + rows.to(tl.int64) * tl.cdiv(N, BS) + column // BS
-            tl.store(at, tl.sum(parts[i] * hidden, 1), live & (column < N))
+            tl.store(at, tl.sum(d * hidden, 1), live & (column < N))
             store(select(weighted, first, count, BM), column, N, hidden * weight[:, None])
-            dg, du = activate_grad(parts[i] * weight[:, None], g, u)
+            dg, du = activate_grad(d * weight[:, None], g, u)
             store(select(d_gate, first, count, BM), column, N, dg)
             store(select(d_up, first, count, BM), column, N, du)
 
@@ -94,20 +96,22 @@ def expert_up_op(
         transposed = is_transposed(gate), is_transposed(up)
 
         def run(tile: Tile) -> None:
-            results = [
-                rows_operand(t, tile, [tile.m, tile.slice]) for t in (hidden, g, u)[: 1 + 2 * keep]
-            ]
+            result = partial(rows_operand, tile=tile, block=[tile.m, tile.slice])
             target.launch(
                 expert_up_kernel, row_programs(target, tile, rows, experts, n),
                 rows_operand(x, tile, [], tokens), weight_operand(gate, tile),
-                weight_operand(up, tile), *(results if keep else [*results, None, None]),
+                weight_operand(up, tile), result(hidden),
+                result(g) if keep else None, result(u) if keep else None,
                 offsets, experts, rows, n, k,
-                *transposed, table_slots(experts), tile.flatten, **tile.options(),
+                *transposed, table_slots(experts), **tile.options(),
             )  # fmt: skip
 
-        # Two accumulators share a tile's registers.
-        tiles = candidates(target, [x, gate, up, hidden], rows / experts)
-        tiles = [tile._replace(n=tile.n // 2).fitted(n, k) for tile in tiles]
+        def halved(tile: Tile) -> Tile:
+            """Two accumulators share the registers; without TMA, two tiles of pointers do too."""
+            width = tile.n // 2 if tile.tma else min(tile.n // 2, 64)
+            return tile._replace(n=width, slice=GATED_SLICE).fitted(n, k)
+
+        tiles = [halved(t) for t in candidates(target, [x, gate, up, hidden], rows / experts)]
         run(target.choose(("expert_up", x.dtype, gate.shape, transposed, keep), tiles, run))
     return hidden, g, u
 
@@ -130,7 +134,7 @@ def expert_down_grad_op(
     """
     rows, (experts, n, k) = tokens.shape[0], down.shape
     d_g, d_u, weighted = (g.new_empty(g.shape) for _ in range(3))
-    dots = g.new_empty(rows, cdiv(n, SLICE), dtype=torch.float32)
+    dots = g.new_empty(rows, cdiv(n, GATED_SLICE), dtype=torch.float32)
     if target := target_of(grad):
 
         def run(tile: Tile) -> None:
@@ -143,8 +147,12 @@ def expert_down_grad_op(
                 is_transposed(down), table_slots(experts), **tile.options(),
             )  # fmt: skip
 
-        tiles = candidates(target, [grad, down, g, u], rows / experts)
-        tiles = [tile.fitted(n, k) for tile in tiles if not tile.flatten]
+        def roomy(tile: Tile) -> Tile:
+            """This epilogue needs all the registers that a thread can have."""
+            residents = min(tile.residents, 8 // tile.warps)
+            return tile._replace(slice=GATED_SLICE, residents=residents).fitted(n, k)
+
+        tiles = [roomy(t) for t in candidates(target, [grad, down, g, u], rows / experts)]
         key = "expert_down_grad", grad.dtype, down.shape, is_transposed(down)
         run(target.choose(key, tiles, run))
     return d_g, d_u, weighted, dots

@@ -48,7 +48,7 @@ def select(x, first, count, ROWS: tl.constexpr):
         rows = first + tl.arange(0, ROWS)
         if len(x) == 4:
             rows = tl.load(x[3] + rows, live, 0)
-        block = (x[0] + rows.to(tl.int64)[:, None] * x[1], live[:, None], tl.cast(x[2], tl.int64))
+        block = (x[0] + rows.to(tl.int64) * x[1], live, tl.cast(x[2], tl.int64))
     return block
 
 
@@ -61,7 +61,19 @@ def load(block, column, width, COLUMNS: tl.constexpr):
         values = tl.reshape(values, (values.shape[2], COLUMNS))
     else:
         columns = (column + tl.arange(0, COLUMNS))[None, :]
-        values = tl.load(block[0] + columns * block[2], block[1] & (columns < width), 0.0)
+        mask = block[1][:, None] & (columns < width)
+        values = tl.load(block[0][:, None] + columns * block[2], mask, 0.0)
+    return values
+
+
+@triton.jit
+def load_transposed(block, column, width, COLUMNS: tl.constexpr):
+    if isinstance(block[0], tl.tensor_descriptor):
+        values = tl.trans(load(block, column, width, COLUMNS))
+    else:  # Before sm_90, a load that is transposed afterwards is not copied asynchronously.
+        columns = (column + tl.arange(0, COLUMNS))[:, None]
+        mask = block[1][None, :] & (columns < width)
+        values = tl.load(block[0][None, :] + columns * block[2], mask, 0.0)
     return values
 
 
@@ -73,7 +85,8 @@ def store(block, column, width, values):
         block[0].store([a, b, c, column], box)
     else:
         columns = (column + tl.arange(0, values.shape[1]))[None, :]
-        tl.store(block[0] + columns * block[2], values, block[1] & (columns < width))
+        mask = block[1][:, None] & (columns < width)
+        tl.store(block[0][:, None] + columns * block[2], values, mask)
 
 
 @triton.jit
@@ -87,9 +100,12 @@ def load_weight(
         else:
             values = tl.trans(tl.reshape(w.load([expert, n, k]), (BN, BK)))
     else:
-        ns, ks = (n + tl.arange(0, BN))[None, :], (k + tl.arange(0, BK))[:, None]
-        start = w[0] + expert.to(tl.int64) * w[1] + ns.to(tl.int64) * w[2]
-        values = tl.load(start + ks.to(tl.int64) * w[3], (ns < N) & (ks < K), 0.0)
+        # One corner and fixed steps from it take fewer registers than a moving tile of pointers.
+        corner = w[0] + expert.to(tl.int64) * w[1] + n.to(tl.int64) * w[2]
+        corner += tl.cast(k, tl.int64) * w[3]
+        ns, ks = tl.arange(0, BN)[None, :], tl.arange(0, BK)[:, None]
+        steps = ns.to(tl.int64) * w[2] + ks.to(tl.int64) * w[3]
+        values = tl.load(corner + steps, (ns < N - n) & (ks < K - k), 0.0)
     return values
 
 

@@ -89,7 +89,8 @@ def _launch(
         )  # fmt: skip
 
     operands = [t for t in (x, w, x2, w2, out) if t is not None]
-    tiles = [tile.fitted(n, k) for tile in candidates(target, operands, rows / experts)]
+    tiles = candidates(target, operands, rows / experts, may_flatten=x2 is None)
+    tiles = [tile.fitted(n, k) for tile in tiles]
     if x2 is not None:  # A step holds two pairs of operands.
         tiles = [tile._replace(k=tile.k // 2) for tile in tiles]
     run(target.choose(("grouped_mm", x.dtype, w.shape, transposed), tiles, run))

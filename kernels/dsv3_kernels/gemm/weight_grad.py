@@ -3,17 +3,22 @@
 One program sums all the rows of a tile, so the result has the same bits on every run.
 """
 
-from functools import partial
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from dsv3_kernels.gemm.operands import is_transposed, load, rows_operand, select, slices
+from dsv3_kernels.gemm.operands import (
+    is_transposed,
+    load,
+    load_transposed,
+    rows_operand,
+    select,
+    slices,
+)
 from dsv3_kernels.gemm.schedule import banded, group_rows
-from dsv3_kernels.gemm.tiles import FEW, GENERAL, SOME, Tile, candidates
+from dsv3_kernels.gemm.tiles import Tile, candidates
 from dsv3_kernels.target import Target, cdiv, custom_op, power_of_two, strided, target_of
 
 TRIAL_EXPERTS = 4  # Trials add to a scratch buffer of this many experts, never to the real one.
@@ -50,9 +55,9 @@ def weight_grad_kernel(
         total = tl.zeros((BM, BN), tl.float32)
         for done in range(0, count, BK):
             # Both sides are zero past the group's end, as 0 × NaN is NaN.
-            left = load(select(grad, first + done, count - done, BK), row * BM, N, BM)
+            left = load_transposed(select(grad, first + done, count - done, BK), row * BM, N, BM)
             right = load(select(x, first + done, count - done, BK), column * BN, K, BN)
-            total = tl.dot(tl.trans(left), right, total, PRECISION)
+            total = tl.dot(left, right, total, PRECISION)
         parts = slices(total, BS)
         for i in tl.static_range(BN // BS):
             _write(out, expert, row * BM, column * BN + i * BS, N, K, parts[i], ADD)
@@ -112,18 +117,14 @@ def _launch(
     def trial(tile: Tile) -> None:
         run(tile, torch.empty_like(out[:TRIAL_EXPERTS]) if add else out)
 
-    tiles = [
-        _adapt(t, n, k, any(gathered)) for t in candidates(target, [grad, x, out], rows / experts)
-    ]
+    def adapted(tile: Tile) -> Tile:
+        return tile._replace(
+            m=min(tile.m, max(power_of_two(n), 16)),
+            # A row's index must arrive before the row, and Triton splits the stages between them.
+            stages=2 * tile.stages - 1 if any(gathered) else tile.stages,
+            slice=tile.slice // 2 if add else tile.slice,  # Float32 takes twice the room.
+        ).fitted(k, tile.k)
+
+    tiles = candidates(target, [grad, x, out], rows / experts, sums_rows=True)
     key = "weight_grad", x.dtype, out.shape, gathered, add
-    run(target.choose(key, list(dict.fromkeys(tiles)), trial), out)
-
-
-def _adapt(tile: Tile, n: int, k: int, gathered: bool) -> Tile:
-    """Here the rows are what is summed over, so few of them call for short steps."""
-    if tile.m < 64 or tile.warps == 4 and tile.m == 64:
-        tile = tile._replace(m=64, n=128, k=32, stages=3)
-    # An index must arrive before its row is asked for, and Triton splits the stages between them.
-    stages = 2 * tile.stages - 1 if gathered else tile.stages
-    m = min(tile.m, max(power_of_two(n), 16))
-    return tile.fitted(k, tile.k)._replace(m=m, stages=stages, flatten=False)
+    run(target.choose(key, [adapted(tile) for tile in tiles], trial), out)
