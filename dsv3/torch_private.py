@@ -1,10 +1,16 @@
 """Every private name of torch that the package uses. Look here first when torch is upgraded."""
 
+from contextlib import AbstractContextManager
 from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.utils._python_dispatch import _disable_current_modes
 
 # The functional collectives return at once, are waited for by tensor, and can be compiled.
 functional_collectives = torch.ops._c10d_functional
@@ -24,3 +30,136 @@ def default_timeout() -> timedelta | None:
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """A DTensor's own shard, not a view of it, outside autograd; any other tensor as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def onednn_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """a @ b by oneDNN, which `torch.mm` doesn't use for float32. It has no autograd rule."""
+    return torch.ops.mkldnn._linear_pointwise.default(a, b.T, None, "none", [], "")
+
+
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether torch multiplies matrices of this 16-bit type with instructions made for it."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    emulated = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode sees the operations: fake tensors, a tracer or a FLOP counter."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def lower_right_mask(queries: int, keys: int) -> torch.Tensor:
+    """`causal_lower_right`, whose tensor subclass can't be made under a dispatch mode."""
+    if torch.compiler.is_compiling():
+        return causal_lower_right(queries, keys)
+    with _disable_current_modes():
+        return causal_lower_right(queries, keys)
+
+
+def softmax_backward(grad: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    return torch._softmax_backward_data(grad, out, -1, out.dtype)
+
+
+# What the pickled metadata of `torch.distributed.checkpoint` names, beside its public records.
+CHECKPOINT_METADATA_HELPERS = frozenset(
+    {
+        "torch.distributed.checkpoint.filesystem._StorageInfo",
+        "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
+        "torch.serialization._get_layout",
+    }
+)
+
+
+def dispatch_mode() -> Any:
+    """The base class of code that sees every operation, in backward too."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    return TorchDispatchMode
+
+
+def is_phantom() -> bool:
+    """Whether DTensor is trying an operation on fake tensors of global size, to learn its shape."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def op_name(op: Any) -> str:
+    """As in "aten::mm", without the overload."""
+    return op._schema.name
+
+
+def op_arguments(op: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
+    return dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
+
+
+def op_writes(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes as forward makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """None outside backward."""
+    node = torch._C._current_autograd_node()
+    return node and node._sequence_nr()
+
+
+def group_of(argument: Any) -> dist.ProcessGroup:
+    """The group behind a collective's argument: a name, or a boxed group."""
+    if isinstance(argument, str):
+        return dist.distributed_c10d._resolve_process_group(argument)
+    unboxed = isinstance(argument, dist.ProcessGroup)
+    return argument if unboxed else dist.ProcessGroup.unbox(argument)
+
+
+def join_fake_group(rank: int, world_size: int) -> None:
+    """Become one rank of a world whose collectives return at once and move nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+
+def fsdp_on_meta() -> AbstractContextManager:
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    return patch.object(FSDPParamGroup, "_validate_no_meta_params", lambda _: None)
+
+
+def schedule_actions(kind: Any, ranks: int, stages: int, count: int, rank: int) -> list[Any]:
+    """What one of torch's pipeline schedules has `rank` do, without making a real stage."""
+
+    class OneRank(kind):
+        def _calculate_single_rank_operations(self, other: int) -> list:
+            return super()._calculate_single_rank_operations(other) if other == rank else []
+
+        def _add_bubbles_to_actions(self, _: int) -> dict:
+            return self.pipeline_order
+
+        def _prepare_schedule_with_comms(self, *_: Any) -> None:
+            pass
+
+    stage = SimpleNamespace(num_stages=stages, group_size=ranks, group_rank=rank, submod=None)
+    looped = hasattr(kind, "_calculate_single_rank_operations")
+    order = OneRank([stage] * (stages // ranks) if looped else stage, count).pipeline_order[rank]
+    return [part for action in order if action for part in action.sub_actions or [action]]
+
+
+fused_attention_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+fused_attention_cuda = torch.ops.aten._scaled_dot_product_efficient_attention
+
+
+def causal_lower_right(queries: int, keys: int) -> torch.Tensor:
+    """As torch's, which takes 8 bytes a score on the host by mistake, and fails when watched."""
+    from torch.nn.attention import bias
+
+    if torch.compiler.is_compiling():
+        return bias.causal_lower_right(queries, keys)
+    mask = torch.Tensor._make_subclass(bias.CausalBias, torch.empty(0, device="cpu"))
+    bias.CausalBias.__init__(mask, bias.CausalVariant.LOWER_RIGHT, queries, keys)
+    return mask

@@ -1,8 +1,10 @@
 """Streams weights into a new folder in another type, one tensor at a time."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -12,10 +14,14 @@ from dsv3.checkpoint import block_scales, names, writing
 from dsv3.checkpoint.block_scales import FP8
 from dsv3.checkpoint.companions import read_companions
 from dsv3.checkpoint.folder import Folder
+from dsv3.checkpoint.series import CHECKPOINTS, newest_whole
+from dsv3.checkpoint.step_folder import StepFolder, is_step_folder, step_folders
 from dsv3.checkpoint.tensor_files import Spec
+from dsv3.checkpoint.training_state import CHUNK_ELEMENTS
 from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.files import file_error, printable
+from dsv3.parallel.pieces import Piece
 
 Progress = Callable[[int, int], None]  # Bytes written so far, and in all.
 
@@ -23,10 +29,18 @@ Progress = Callable[[int, int], None]  # Bytes written so far, and in all.
 def convert(
     source: str | Path, target: Path, dtype: torch.dtype, progress: Progress | None = None
 ) -> dict[str, Spec]:
-    """Copies a Hugging Face folder into the published form. Returns the tensors written."""
+    """Copies a model into the published form. Returns the tensors written.
+
+    `source` is a Hugging Face folder, a training checkpoint, or a run, for its newest whole one.
+    """
+    path = Path(source).expanduser()
+    if is_step_folder(path):
+        return _convert_step(path, target, dtype, progress)
+    if not (path / "config.json").exists():
+        for steps in filter(None, map(step_folders, (path / CHECKPOINTS, path))):
+            return newest_whole(steps, lambda step: _convert_step(step, target, dtype, progress))
     folder = Folder(source).checked()
-    if target.resolve().is_relative_to(folder.path.resolve()):
-        raise file_error(target, "the target must lie outside the source. Name a new folder.")
+    _check_target(target, folder.path)
     if dtype == FP8 and any(weight.scales for weight in folder.weights.values()):
         raise file_error(folder.path, "it is FP8 already. Quantising twice only loses precision.")
     for note in folder.notes:
@@ -36,6 +50,41 @@ def convert(
         return folder.read(name if name in folder.weights else folder.table[name].source)
 
     return export(folder.config, read, read_companions(folder.path), target, dtype, progress)
+
+
+def _convert_step(
+    path: Path, target: Path, dtype: torch.dtype, progress: Progress | None
+) -> dict[str, Spec]:
+    _check_target(target, path)
+    folder = StepFolder(path)
+    folder.verify()
+    config = folder.config
+    table = names.stored_tensors(config)
+
+    @lru_cache(maxsize=1)
+    def rows(name: str, shape: tuple[int, ...], first: int, count: int) -> Tensor:
+        part = torch.empty(min(count, shape[0] - first), *shape[1:], device="cpu")
+        with folder.reading():
+            folder.reader.fill([Piece(name, part, shape, (first, *[0] * len(shape[1:])), True)])
+        return part
+
+    def read(name: str) -> Tensor:
+        source, expert, shape, _ = table[name]
+        if expert is None:
+            return rows.__wrapped__(source, shape, 0, shape[0])
+        count = max(CHUNK_ELEMENTS // math.prod(shape), 1)  # Small experts share a chunk.
+        stack = rows(source, (config.n_routed_experts, *shape), expert - expert % count, count)
+        return stack[expert % count]
+
+    return export(config, read, read_companions(path), target, dtype, progress)
+
+
+def _check_target(target: Path, source: Path) -> None:
+    if target.resolve().is_relative_to(source.resolve()):
+        raise file_error(target, "the target must lie outside the source. Name a new folder.")
+    taken = target.is_dir() and any(path.name != writing.STAGING for path in target.iterdir())
+    if taken or target.is_file():
+        raise file_error(target, "it exists already. Name a new folder, or an empty one.")
 
 
 def export(
@@ -48,8 +97,6 @@ def export(
 ) -> dict[str, Spec]:
     """Writes a new folder from `read`, which gives each tensor of `names.stored_tensors`."""
     existed = target.exists()
-    if existed and (target.is_file() or any(p.name != writing.STAGING for p in target.iterdir())):
-        raise file_error(target, "it exists already. Name a new folder, or an empty one.")
     table, specs = names.stored_tensors(config), stored_specs(config, dtype)
     plans = writing.plan_files([specs])
     document = writing.config_document(config, _unquantised(dtype), companions)

@@ -10,6 +10,7 @@ from torch import Tensor
 from dsv3.checkpoint import names
 from dsv3.checkpoint.block_scales import block_size, dequantise, scale_shape
 from dsv3.checkpoint.companions import COMPANIONS
+from dsv3.checkpoint.step_folder import is_step_folder
 from dsv3.checkpoint.tensor_files import DTYPES, Box, Entry, read_header
 from dsv3.config import Config
 from dsv3.errors import UsageError
@@ -40,6 +41,9 @@ class Folder:
         self.path = locate(source, ["config.json", "*.safetensors", INDEX, *COMPANIONS])
         if not self.path.is_dir():
             raise file_error(self.path, "this is a file. Name the folder that holds the weights.")
+        if is_step_folder(self.path):
+            fix = "Make a model of it with `dsv3 checkpoint convert`, or go on with --resume."
+            raise file_error(self.path, f"this is a training checkpoint. {fix}")
         stated = Config.load(self.path)
         try:
             self.block = block_size(stated)

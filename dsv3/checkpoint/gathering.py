@@ -25,9 +25,9 @@ class Part(NamedTuple):
 class Ranks:
     """The ranks that hold a model. A plain model is alone, even under torchrun."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, purpose: str = "host") -> None:
         parallel = parallel_of(model)
-        self.group = parallel.mesh.cpu_group if parallel.distributed else None
+        self.group = parallel.mesh.host_group(purpose) if parallel.distributed else None
         self.rank = dist.get_rank(self.group) if self.group else 0
         self.size = dist.get_world_size(self.group) if self.group else 1
 
@@ -37,16 +37,17 @@ class Ranks:
             dist.all_gather_object(values, value, self.group)
         return values
 
-    def together(self, step: Callable[[], None], first_only: bool = False) -> None:
-        """Runs `step` and waits for all. If it fails on one rank, it fails on every rank."""
-        failure = None
+    def together(self, step: Callable[[], Any], first_only: bool = False) -> Any:
+        """Runs `step` and waits for all. If it fails on any rank, all raise the first's error."""
+        result = failure = None
         try:
             if self.rank == 0 or not first_only:
-                step()
+                result = step()
         except UsageError as error:
             failure = error
-        for message in filter(None, self.gather(failure and str(failure))):
-            raise failure or UsageError(message)
+        for first in filter(None, self.gather(failure)):
+            raise first
+        return result
 
 
 def span(piece: Piece) -> Box:

@@ -2,16 +2,19 @@
 
 import warnings
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dsv3.cli import flags
 from dsv3.cli.output import print_json, say, speaks
 from dsv3.cli.setup import Setup, set_up
+from dsv3.cli.stopping import Signals
+from dsv3.errors import UsageError
 
 if TYPE_CHECKING:
     from dsv3.tokenizer import Tokenizer
+    from dsv3.training.run import Run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--data", type=Path, help="text, JSON Lines, a folder of those, or a .npy of token ids")
     add("--eval-data", type=Path, help="held-out data (default: a small tail of the text)")
     add("--tokenizer", help="bytes, a tokenizer.json or a hub name (default: the model folder's)")
-    add("--steps", type=count, default=300, help="default: %(default)s")
+    add("--steps", type=count, default=200, help="default: %(default)s")
     add("--lr", type=rate, help="the peak learning rate (default: by the model's width)")
     add("--warmup-steps", type=flags.at_least(0), help="default: a tenth of the steps, up to 2000")
     add("--weight-decay", type=rate, default=0.1, help="default: %(default)s")
@@ -34,15 +37,24 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--eval-every", type=count, metavar="STEPS", help="default: only after the last step")
     add("--eval-batches", type=count, help="default: the steps, up to 8")
     add("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
+    add(
+        "--save-every",
+        type=flags.at_least(0),
+        default=1000,
+        metavar="STEPS",
+        help="between checkpoints; with 0, only at the end or when stopped (default: %(default)s)",
+    )
+    add("--keep-checkpoints", type=count, default=3, metavar="N", help="default: the newest 3")
+    add("--resume", action="store_true", help="go on from the newest whole checkpoint in --out")
 
 
 def run(args: Namespace) -> int:
     setup = set_up(args)
-    from dsv3.checkpoint.huggingface import save_pretrained
-    from dsv3.cli.progress import Progress
+    from dsv3.checkpoint.series import resumable
     from dsv3.parallel.launch import on_rank_zero
     from dsv3.training import loop, run_folder
     from dsv3.training.data import load_data, ready_made_length
+    from dsv3.training.run import Run
 
     args.seq_len = args.seq_len or ready_made_length(args.data)
     batch = flags.batch_from(args, setup.layout, setup.config)
@@ -52,31 +64,52 @@ def run(args: Namespace) -> int:
         args.data, args.eval_data, tokenizer, seq_len=batch.seq_len, vocab_size=vocab_size
     )
     setup.join()
-    on_rank_zero(lambda: run_folder.check(args.out))
-    model = setup.model(training=True)
-    out = on_rank_zero(lambda: run_folder.create(args.out))
+    on_rank_zero(lambda: run_folder.check(args.out, args.resume))
+    saved = args.resume and args.out and on_rank_zero(lambda: resumable(args.out, setup.config))
+    model = (replace(setup, folder=None) if saved else setup).model(training=True)
 
     if args.lr is None:
         args.lr = loop.usual_lr(setup.config, fresh=not setup.folder)
     args.batch_size, args.micro_batch_size, args.seq_len = batch
     recipe = loop.Recipe(**{field.name: getattr(args, field.name) for field in fields(loop.Recipe)})
     trainer = recipe.trainer(model, setup.dtype)
-    say(f"Training {args.model} with {setup.describe(model)}", aside=args.json)
-    say(
-        f"{recipe.steps} steps of {batch.size} × {batch.seq_len} tokens, "
-        f"from {len(data[0]):,} sequences, into {out}",
-        aside=args.json,
-    )
-    with Progress(recipe.steps, aside=args.json) as progress:
-        for metrics in loop.train(trainer, recipe, *data):
-            if speaks():
-                run_folder.record(out, metrics)
-                progress.show(metrics)
-    save_pretrained(model, out / "model", dtype=setup.dtype, tokenizer=tokenizer)
-    say(f"Saved the model in {out / 'model'}", aside=args.json)
-    if args.json:
-        print_json({"out": str(out), "backend": model.backend.on(setup.device).name, **metrics})
-    return 0
+    with run_folder.claimed(args.out, args.resume) as out:
+        job = Run(trainer, recipe, data, tokenizer, out, args.keep_checkpoints)
+        resumed = args.resume and job.resume()
+        if saved and not resumed:
+            raise UsageError(f"The checkpoints in {out} were removed just now. Start again.")
+        say(f"Training {args.model} with {setup.describe(model)}", aside=args.json)
+        say(
+            f"{recipe.steps} steps of {batch.size} × {batch.seq_len} tokens, "
+            f"from {len(data[0]):,} sequences, into {out}",
+            aside=args.json,
+        )
+        if resumed:
+            say(f"Resuming from the checkpoint of step {job.position.step}", aside=args.json)
+        elif args.resume:
+            say(f"No checkpoint in {out} to resume from; starting at step 1", aside=args.json)
+        return _finish(job, args, model.backend.on(setup.device).name)
+
+
+def _finish(job: "Run", args: Namespace, backend: str) -> int:
+    from dsv3.cli.progress import Progress
+    from dsv3.parallel.launch import on_rank_zero
+
+    with Signals() as signals:
+        with Progress(args.steps, aside=args.json) as progress:
+            for metrics in job.steps(args.save_every, lambda: signals.number):
+                if speaks():
+                    progress.show(metrics)
+        if job.stopped_by:
+            then = f"Go on with --resume --out {job.out}"
+            say(f"Stopped, and saved step {job.position.step}. {then}", aside=args.json)
+        else:
+            say(f"Saved the model in {job.save_model()}", aside=args.json)
+        if args.json:
+            report = {"out": str(job.out), "backend": backend, "finished": not job.stopped_by}
+            print_json(report | job.position.metrics)
+        on_rank_zero(lambda: None)  # Once a rank exits with a status, torchrun ends the others.
+    return 128 + job.stopped_by if job.stopped_by else 0
 
 
 def _tokenizer(args: Namespace, setup: Setup) -> "Tokenizer":

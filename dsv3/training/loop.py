@@ -51,15 +51,20 @@ def usual_lr(config: Config, fresh: bool) -> float:
 
 
 def train(
-    trainer: Trainer, recipe: Recipe, data: Sequences, held_out: Sequences | None
+    trainer: Trainer,
+    recipe: Recipe,
+    data: Sequences,
+    held_out: Sequences | None,
+    done: int = 0,
+    sequences: int = 0,
 ) -> Iterator[dict[str, Any]]:
-    """Take the steps, giving each one's metrics."""
+    """Take the steps after `done`, which used `sequences` of the data, giving their metrics."""
     share = recipe.batch_size // trainer.data_ranks
-    for step in range(1, recipe.steps + 1):
+    for step in range(done + 1, recipe.steps + 1):
         began = time.perf_counter()
         for group in trainer.optimizer.param_groups:
             group["lr"] = recipe.lr_at(step)
-        start = (step - 1) * recipe.batch_size + trainer.data_rank * share
+        start = sequences + (step - 1 - done) * recipe.batch_size + trainer.data_rank * share
         losses = trainer.forward_backward(*data.batch(start, share, recipe.seed))
         try:
             stats = trainer.step()

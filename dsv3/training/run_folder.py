@@ -2,24 +2,87 @@
 
 import json
 import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from dsv3.checkpoint.series import CHECKPOINTS
+from dsv3.checkpoint.step_folder import Position, write_durably
 from dsv3.files import file_error
+from dsv3.parallel.launch import on_rank_zero
 
-METRICS = "metrics.jsonl"
+METRICS, MODEL, LOCK = "metrics.jsonl", "model", ".lock"
+LOCK_SECONDS = 1  # For a run that was just killed to let go.
 
 
-def check(out: Path | None) -> None:
+def check(out: Path | None, resume: bool) -> None:
+    """What can be refused before the model is built."""
     if out and out.exists() and not out.is_dir():
         raise file_error(out, "this is a file; give --out a folder.")
-    if out and any((out / name).exists() for name in (METRICS, "model", "checkpoints")):
-        raise file_error(out, "this folder already holds a run; choose another --out.")
+    if out and (out / LOCK).exists():
+        with _locked(out):
+            pass
+    if out and not resume:
+        _refuse_a_run(out)
 
 
-def create(out: Path | None) -> Path:
-    """`out`, or else a new folder named for the time."""
+@contextmanager
+def claimed(out: Path | None, resume: bool) -> Iterator[Path]:
+    """`out`, or else a new folder named for the time. Rank 0 keeps other runs out of it."""
+
+    def claim() -> Path:
+        folder = _create(out)
+        stack.enter_context(_locked(folder))
+        if not resume:
+            _refuse_a_run(folder)
+        return folder
+
+    with ExitStack() as stack:
+        yield on_rank_zero(claim)
+
+
+def record(out: Path, metrics: dict[str, Any], durably: bool) -> None:
+    """Before a checkpoint the lines must be on disk: no later run will write them again."""
+    with _writing(out / METRICS) as path:
+        if durably:
+            write_durably(path, _line(metrics), "ab")
+        else:
+            with path.open("ab") as file:
+                file.write(_line(metrics))
+
+
+def rewind(out: Path, position: Position | None) -> None:
+    """Leaves each step up to `position` once, and drops the rest, a torn line too."""
+    with _writing(out / METRICS) as path:
+        old, lines = path.read_bytes() if path.exists() else b"", {}
+        if position:
+            for line in old.splitlines():
+                with suppress(ValueError, LookupError, TypeError):
+                    if (step := json.loads(line)["step"]) < position.step:
+                        lines[step] = line + b"\n"
+            lines[position.step] = _line(position.metrics)
+        new = b"".join(lines.values())
+        if new != old:
+            write_durably(out / f".{METRICS}", new)
+            (out / f".{METRICS}").replace(path)
+
+
+def _line(metrics: dict[str, Any]) -> bytes:
+    return json.dumps(metrics).encode() + b"\n"
+
+
+def _refuse_a_run(out: Path) -> None:
+    if any((out / name).exists() for name in (METRICS, MODEL, CHECKPOINTS)):
+        cause = "this folder already holds a run; add --resume to go on, or choose another --out."
+        raise file_error(out, cause)
+
+
+def _create(out: Path | None) -> Path:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     for number in count(1):
         folder = out or Path("runs", stamp if number == 1 else f"{stamp}-{number}")
@@ -33,6 +96,27 @@ def create(out: Path | None) -> Path:
     return folder
 
 
-def record(out: Path, metrics: dict[str, Any]) -> None:
-    with (out / METRICS).open("a") as file:
-        print(json.dumps(metrics), file=file)
+@contextmanager
+def _locked(out: Path) -> Iterator[None]:
+    """The system frees the lock when its process ends, however it ends."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(out / LOCK, timeout=LOCK_SECONDS))
+        except Timeout:
+            cause = "another run is writing here; stop it first, or choose another --out."
+            raise file_error(out, cause) from None
+        except NotImplementedError:
+            message = f"{out} cannot be locked, so nothing keeps a second run out of it."
+            warnings.warn(message, stacklevel=1)
+        except OSError as error:
+            raise file_error(out, f"{error.strerror}; choose another --out.") from None
+        yield
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except OSError as error:
+        fix = "Make room or lift the limit; then --resume goes on from the newest checkpoint."
+        raise file_error(path, f"cannot be written: {error.strerror}. {fix}") from None

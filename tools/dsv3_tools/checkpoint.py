@@ -1,4 +1,4 @@
-"""Check a Hugging Face folder against its config, or convert it between FP8 and bfloat16."""
+"""Check a Hugging Face folder against its config, or convert one or a training checkpoint."""
 
 import argparse
 import json
@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     audit.add_argument("folder", metavar="FOLDER", help="a Hugging Face folder or a hub name")
     about = "Stream a folder's weights into a new folder, in another type."
     convert = actions.add_parser("convert", help=about, description=about)
-    convert.add_argument("source", metavar="SOURCE", help="a Hugging Face folder or a hub name")
+    sources = "a Hugging Face folder, a hub name, a training checkpoint, or a run's --out"
+    convert.add_argument("source", metavar="SOURCE", help=sources)
     convert.add_argument("target", metavar="TARGET", type=Path, help="a new or empty folder")
     convert.add_argument(
         "--dtype", choices=_DTYPES, default="bfloat16", help="of the target (default: bfloat16)"
