@@ -163,3 +163,13 @@ def causal_lower_right(queries: int, keys: int) -> torch.Tensor:
     mask = torch.Tensor._make_subclass(bias.CausalBias, torch.empty(0, device="cpu"))
     bias.CausalBias.__init__(mask, bias.CausalVariant.LOWER_RIGHT, queries, keys)
     return mask
+
+
+def count_hooks(modules: list[torch.nn.Module]) -> int:
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    return sum(len(getattr(module, kind)) for module in modules for kind in kinds)
+
+
+def many_graphs() -> Any:
+    """A context in which one function may be compiled for more than eight kinds of arguments."""
+    return torch._dynamo.config.patch(recompile_limit=256)

@@ -1,14 +1,23 @@
-"""The `torch` backend: the fastest plain PyTorch, on any device."""
+"""The `torch` backend: the fastest plain PyTorch, on any device.
 
-from typing import Any
+Without gradients each operation skips its autograd function, which costs as much as one token.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dsv3.backends import gradients
+from dsv3.backends.blocked import BlockedAttention
 from dsv3.backends.eager import Backend
-from dsv3.backends.sinks import Sink, sink_of
+from dsv3.backends.products import FEW, has_values, mm
+from dsv3.backends.sinks import sink_of
 from dsv3_kernels import twins
+
+FEW_PAIRS = 32  # Up to here, sorting the pairs by expert costs more than it saves.
+STEP = 8
 
 
 class TorchBackend(Backend):
@@ -17,11 +26,45 @@ class TorchBackend(Backend):
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         sink = sink_of(weight)
-        return _Linear.apply(x, weight, sink) if sink else F.linear(x, weight)
+        if not (sink or (x.is_cpu and x.numel() >= FEW * x.shape[-1])) or _autocast(x):
+            return F.linear(x, weight)
+        rows = x.flatten(0, -2)
+        learning = torch.is_grad_enabled()
+        out = gradients.Linear.apply(rows, weight, sink) if learning else mm(rows, weight.T)
+        return out.view(*x.shape[:-1], weight.shape[0])
 
     def float_linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        with torch.autocast(x.device.type if x.is_cuda else "cpu", enabled=False):
-            return _FloatLinear.apply(x, weight)
+        with _without_autocast(x):
+            if torch.is_grad_enabled():
+                return gradients.FloatLinear.apply(x, weight)
+            return gradients.float_linear(x, weight)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if torch.is_grad_enabled():
+            return gradients.RMSNorm.apply(x, weight, eps)
+        return gradients.rms_norm(x, weight, eps)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            return gradients.SwiGLU.apply(gate, up, None)
+        return F.silu(gate).mul_(up)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        """Adjacent pairs are complex numbers, so one multiplication turns them."""
+        if not interleaved or torch.compiler.is_compiling():  # A compiler fuses the plain form.
+            return super().rotate(x, cos, sin, interleaved)
+        width = 2 * cos.shape[-1]
+        plain, rotary = x.split_with_sizes([x.shape[-1] - width, width], -1)
+        wide = torch.promote_types(x.dtype, torch.float32)
+        pairs = rotary.to(wide, copy=True, memory_format=torch.contiguous_format)
+        pairs = torch.view_as_complex(pairs.view(*x.shape[:-1], width // 2, 2))
+        turned = torch.view_as_real(pairs * torch.complex(cos, sin).unsqueeze(2)).flatten(-2)
+        return torch.cat([plain, turned.type_as(x)], -1)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        if not q.is_cpu or torch.compiler.is_compiling() or _autocast(q):
+            return super().attend(q, k, v, scale)
+        return BlockedAttention.apply(q, k, v, scale)
 
     def experts(
         self,
@@ -33,85 +76,64 @@ class TorchBackend(Backend):
         down: Tensor,
         pairs: int | None = None,
     ) -> Tensor:
+        if _autocast(x):
+            dtype = torch.get_autocast_dtype(x.device.type)
+            low, gate, up, down = (t.to(dtype) for t in (x, gate, up, down))
+            with _without_autocast(x):
+                return self.experts(low, weights, experts, gate, up, down, pairs).type_as(x)
+        alone = pairs is None and has_values(x) and not torch.is_grad_enabled()
+        if alone and 0 < experts.numel() <= FEW_PAIRS:
+            return _pair_by_pair(x, weights, experts, gate, up, down)
+        tokens = x.shape[0]
+        if has_values(x) and (experts.numel() if pairs is None else pairs) >= 2 * STEP * len(gate):
+            x, weights, experts, pairs = _round_up_groups(x, weights, experts, len(gate))
         order = self.sort(experts, len(gate))
         rows = self.gather(x, order, pairs)
 
         def project(rows: Tensor, stack: Tensor) -> Tensor:
-            return _Grouped.apply(rows, stack, order.offsets, sink_of(stack))
+            return gradients.Grouped.apply(rows, stack, order.offsets, sink_of(stack))
 
         # Weighting before the down-projection touches I values a pair, not D, and saves none.
-        scale = weights.flatten()[order.pairs[: len(rows)]].unsqueeze(1)
-        hidden = self.swiglu(project(rows, gate), project(rows, up)) * scale.type_as(x)
-        return self.combine(project(hidden, down), order)
+        # The rows of skipped pairs hold garbage, which `where` keeps out of the weights' gradient.
+        scale = weights.where(experts >= 0, 0).reshape(-1, 1).index_select(0, order.pairs[:pairs])
+        hidden = gradients.SwiGLU.apply(project(rows, gate), project(rows, up), scale)
+        return self.combine(project(hidden, down), order)[:tokens]
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, sink: Sink) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.sink = sink
-        return F.linear(x, weight)
+def _round_up_groups(
+    x: Tensor, weights: Tensor, experts: Tensor, total: int
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    """Append tokens of zeros, whose choices bring each expert's rows to a multiple of STEP.
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
-        x, weight = ctx.saved_tensors
-        grad_x = grad @ weight if ctx.needs_input_grad[0] else None
-        ctx.sink(lambda buffer: _add_product(buffer, grad.flatten(0, -2).T, x.flatten(0, -2)))
-        return grad_x, None, None
-
-
-def _add_product(buffer: Tensor, a: Tensor, b: Tensor) -> None:
-    if a.is_cpu or a.dtype == buffer.dtype:
-        buffer.addmm_(a.float(), b.float())
-    else:
-        torch.addmm(buffer, a, b, out_dtype=buffer.dtype, out=buffer)
+    oneDNN generates code for each new shape, which takes as long as several products, and the
+    groups' sizes change with every batch. Rounded, they are few enough to stay in its cache.
+    """
+    counts = (experts.flatten() + 1).bincount(minlength=total + 1)[1:]
+    filler = torch.repeat_interleave(-counts % STEP)
+    more = F.pad(filler, (0, -len(filler) % experts.shape[1]), value=-1).view(-1, experts.shape[1])
+    x, weights = (F.pad(t, (0, 0, 0, len(more))) for t in (x, weights))
+    return x, weights, torch.cat([experts, more]), int(counts.sum()) + len(filler)
 
 
-class _FloatLinear(torch.autograd.Function):
-    """Keeps its operands as they are for backward, not their float32 copies."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        if x.is_cpu or x.dtype == torch.float32:
-            return F.linear(x.float(), weight.float())
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        grad = grad.type_as(x)
-        return grad @ weight, grad.T @ x
+def _pair_by_pair(
+    x: Tensor, weights: Tensor, experts: Tensor, gate: Tensor, up: Tensor, down: Tensor
+) -> Tensor:
+    """For decoding: one matrix-vector product for each projection of each chosen expert."""
+    chosen = [(token, e) for token, ids in zip(x, experts.tolist(), strict=True) for e in ids]
+    gated, lifted = (torch.stack([w[e].mv(token) for token, e in chosen]) for w in (gate, up))
+    hidden = F.silu(gated).mul_(lifted).mul_(weights.reshape(-1, 1))
+    results = [
+        down[e].mv(h) if e >= 0 else torch.zeros_like(token)
+        for h, (token, e) in zip(hidden, chosen, strict=True)
+    ]
+    return torch.stack(results).view(*experts.shape, -1).sum(1)
 
 
-class _Grouped(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, stack: Tensor, offsets: Tensor, sink: Sink | None) -> Tensor:
-        ctx.save_for_backward(x, stack, offsets)
-        ctx.sink = sink
-        return _grouped_mm(x, stack.mT, offsets)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        x, stack, offsets = ctx.saved_tensors
-        grad = grad.contiguous()
-        grad_x = _grouped_mm(grad, stack, offsets)
-        if not ctx.sink:
-            return grad_x, _grouped_mm(grad.T, x, offsets), None, None
-        ctx.sink(lambda buffer: buffer.add_(_grouped_mm(grad.T, x, offsets)))
-        return grad_x, None, None, None
+def _autocast(x: Tensor) -> bool:
+    return (
+        torch.is_autocast_enabled("cpu") if x.is_cpu else x.is_cuda and torch.is_autocast_enabled()
+    )
 
 
-def _grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
-    if not a.numel():
-        groups = (len(offsets),) if b.ndim == 2 else ()
-        return a.new_zeros(*groups, len(a), b.shape[-1])
-    return F.grouped_mm(_aligned(a), _aligned(b), offs=offsets)
-
-
-def _aligned(x: Tensor) -> Tensor:
-    """The same values, with the strides of 16 bytes that `F.grouped_mm` asks for."""
-    if x.stride(-1) != 1:
-        return _aligned(x.mT).mT
-    spare = -x.shape[-1] % (16 // x.itemsize)
-    return F.pad(x, (0, spare))[..., : x.shape[-1]] if spare else x
+def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    return torch.autocast(x.device.type, enabled=False) if _autocast(x) else nullcontext()

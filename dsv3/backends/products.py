@@ -1,0 +1,124 @@
+"""Matrix products, plain and grouped, each by the fastest routine that torch has for it."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dsv3.torch_private import cpu_multiplies, is_watched, onednn_mm
+
+# The 16-bit types that this CPU has no instructions for. Float32 is several times faster.
+WIDENED = frozenset(t for t in (torch.bfloat16, torch.float16) if not cpu_multiplies(t))
+# torch gives float32 to MKL, which runs at half of oneDNN's speed on AMD. Only AMD has SSE4a.
+ONEDNN_IS_FASTER = torch.backends.mkldnn.is_available() and bool(
+    getattr(torch.cpu, "get_capabilities", dict)().get("sse4a")
+)
+FEW = 8  # With fewer rows, reading the other operand is all of a product's cost.
+SMALL = 2**20  # With fewer multiplications, a call to oneDNN costs more than it saves.
+
+
+def has_values(x: Tensor) -> bool:
+    """Whether this is an ordinary run on the CPU: not compiled, traced or counted."""
+    return x.is_cpu and not torch.compiler.is_compiling() and not is_watched()
+
+
+def mm(a: Tensor, b: Tensor) -> Tensor:
+    """[M, K] @ [K, N]."""
+    if torch.compiler.is_compiling():
+        return _opaque_mm(a, b) if a.is_cpu and _rerouted(a.dtype) else a @ b
+    (rows, inner), columns = a.shape, b.shape[1]
+    if rows < FEW or not has_values(a) or torch.is_grad_enabled():
+        return torch.mm(a, b)
+    if a.dtype in WIDENED:
+        return mm(a.float(), b.float()).to(a.dtype)
+    large = rows * inner * columns >= SMALL and min(inner, columns) >= FEW
+    if large and a.dtype == torch.float32 and ONEDNN_IS_FASTER and torch.backends.mkldnn.enabled:
+        return onednn_mm(a, b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous())
+    return torch.mm(a, b)
+
+
+def add_mm(buffer: Tensor, a: Tensor, b: Tensor) -> None:
+    """buffer += a @ b, for a float32 buffer."""
+    if not a.is_cpu and a.dtype != buffer.dtype:
+        torch.addmm(buffer, a, b, out_dtype=buffer.dtype, out=buffer)
+    elif has_values(a) and (ONEDNN_IS_FASTER or a.dtype != buffer.dtype):
+        buffer += mm(a, b)
+    else:
+        buffer.addmm_(a.type_as(buffer), b.type_as(buffer))
+
+
+def grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """As `F.grouped_mm`: [M, K] @ [E, K, N] -> [M, N], or [N, M] @ [M, K] -> [E, N, K].
+
+    `offsets` divides M among the E groups. Rows past its end are not read, and hold garbage.
+    """
+    if a.is_cpu or a.dtype != torch.bfloat16:  # torch knows the result's shape in bfloat16 only.
+        return _opaque_grouped_mm(a, b, offsets)
+    return torch_grouped_mm(a, b, offsets)
+
+
+def add_grouped_mm(buffer: Tensor, a: Tensor, b: Tensor, offsets: Tensor) -> None:
+    if has_values(a):
+        sizes = _group_sizes(offsets, len(b))
+        for total, left, right in zip(buffer, a.split(sizes, 1), b.split(sizes), strict=False):
+            if left.numel():
+                add_mm(total, left, right)
+    else:
+        buffer += grouped_mm(a, b, offsets)
+
+
+def torch_grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """`F.grouped_mm` for operands of any size and stride."""
+    if not a.shape[0] or not a.shape[1]:
+        return _like_product(a, b, offsets).zero_()
+    return F.grouped_mm(_aligned(a), _aligned(b), offs=offsets)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The same values, with the strides of 16 bytes that `F.grouped_mm` asks for."""
+    if x.stride(-1) != 1 and x.stride(-2) == 1:
+        return _aligned(x.mT).mT
+    x, spare = x.contiguous(), -x.shape[-1] % (16 // x.itemsize)
+    return F.pad(x, (0, spare))[..., : x.shape[-1]] if spare else x
+
+
+def _like_product(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return a.new_empty(*(offsets.shape if b.ndim == 2 else ()), a.shape[0], b.shape[-1])
+
+
+@torch.library.custom_op("dsv3::torch_mm", mutates_args=())
+def _opaque_mm(a: Tensor, b: Tensor) -> Tensor:
+    with torch.no_grad():
+        return mm(a, b)
+
+
+@torch.library.custom_op("dsv3::torch_grouped_mm", mutates_args=())
+def _opaque_grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """One operation to a compiler or a tracer, so that neither needs the offsets' values."""
+    if not a.is_cpu or not (_rerouted(a.dtype) or a.dtype == torch.float64):
+        return torch_grouped_mm(a, b, offsets).contiguous()
+    out = _like_product(a, b, offsets)
+    sizes = _group_sizes(offsets, len(a) if b.ndim == 3 else len(b))
+    if b.ndim == 3:
+        groups = zip(out.split(sizes), a.split(sizes), b, strict=False)
+    else:
+        groups = zip(out, a.split(sizes, 1), b.split(sizes), strict=False)
+    with torch.no_grad():
+        for result, left, right in groups:
+            result.copy_(mm(left, right)) if left.numel() else result.zero_()
+    return out
+
+
+_opaque_mm.register_fake(torch.mm)
+_opaque_grouped_mm.register_fake(_like_product)
+
+
+def _rerouted(dtype: torch.dtype) -> bool:
+    """Whether `mm` does better than `torch.mm` on this CPU."""
+    return dtype in WIDENED or (dtype == torch.float32 and ONEDNN_IS_FASTER)
+
+
+def _group_sizes(offsets: Tensor, rows: int) -> list[int]:
+    """Of each group, and then of the rows that are left."""
+    return [end - start for start, end in pairwise([0, *offsets.tolist(), rows])]
