@@ -38,6 +38,7 @@ def check_route(
     experts = logits.shape[1]
     if bias is not None and bias.shape != (experts,):
         raise ValueError(f"bias must be [{experts}], one for each expert, not {_describe(bias)}")
+    _check_devices(logits, bias)
     if scoring not in ("sigmoid", "softmax"):
         raise ValueError(f"scoring must be 'sigmoid' or 'softmax', not {scoring!r}")
     if group_score not in ("top2", "max"):
@@ -54,6 +55,7 @@ def check_route(
 def check_grouped_mm(x: Tensor, w: Tensor, offsets: Tensor) -> None:
     if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[2]:
         raise ValueError(f"need x [M, K] and w [E, N, K], not {_describe(x)} and {_describe(w)}")
+    _check_devices(x, w, offsets)
     if x.dtype != w.dtype:
         raise ValueError(f"x is {x.dtype} and w is {w.dtype}; cast one to the other")
     if offsets.dtype != torch.int32 or offsets.shape != w.shape[:1]:
@@ -68,6 +70,7 @@ def check_experts(
     if x.ndim != 2 or ids.ndim != 2 or weights.shape != ids.shape or ids.shape[0] != x.shape[0]:
         got = ", ".join([_describe(t) for t in (x, weights, ids)])
         raise ValueError(f"need x [T, D], weights [T, K] and ids [T, K], not {got}")
+    _check_devices(x, weights, ids, gate, up, down)
     fits = gate.ndim == 3 and gate.shape[2] == x.shape[1] and gate.shape == up.shape
     if not (
         fits and down.shape == gate.mT.shape and x.dtype == gate.dtype == up.dtype == down.dtype
@@ -88,6 +91,12 @@ def check_attend_latent(q: Tensor, cache: Tensor, positions: Tensor, latent: int
         )
     if not 0 < latent <= q.shape[3]:
         raise ValueError(f"latent={latent} must be from 1 to the cache's width of {q.shape[3]}")
+
+
+def _check_devices(first: Tensor, *others: Tensor | None) -> None:
+    for x in others:
+        if x is not None and x.device != first.device:
+            raise ValueError(f"Move the tensors to one device: got {first.device} and {x.device}")
 
 
 def _describe(x: Tensor) -> str:

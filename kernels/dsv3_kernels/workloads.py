@@ -3,14 +3,17 @@
 To have another kernel compiled and checked, call its wrapper from a function listed in WORKLOADS.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dsv3_kernels import ops
+from dsv3_kernels.offline import Compiler, Report
 
 
 @dataclass(frozen=True)
@@ -105,3 +108,11 @@ WORKLOADS: tuple[Callable[[Shapes, int], None], ...] = (
     decoding,
 )
 ROWS_EACH = (1024, 64, 2)  # Rows an expert: one count from each range that has its own tiles.
+
+
+def compile_all(arch: int, models: Iterable[Shapes]) -> list[Report]:
+    """Every distinct kernel that these models could launch on sm_<arch>."""
+    compiler = Compiler(arch)
+    for shapes, workload, rows_each in product(models, WORKLOADS, ROWS_EACH):
+        compiler.compile(partial(workload, shapes, rows_each))
+    return compiler.reports()
