@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 
+from dsv3.torch_private import lower_right_mask
 from dsv3_kernels import twins
 
 
@@ -53,7 +53,7 @@ class Backend:
         if q.is_cpu:  # With unequal widths the CPU would store all S × S scores.
             widest = max(width, q.shape[-1])
             q, k, v = (_widen(t, widest) for t in (q, k, v))
-        mask = None if q.shape[1] == k.shape[1] else causal_lower_right(q.shape[1], k.shape[1])
+        mask = None if q.shape[1] == k.shape[1] else lower_right_mask(q.shape[1], k.shape[1])
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
         return out.transpose(1, 2)[..., :width]
@@ -61,7 +61,7 @@ class Backend:
     def attend_latent(
         self, q: Tensor, cache: Tensor, positions: Tensor, latent: int, scale: float
     ) -> Tensor:
-        """(10) for absorbed queries [B, S, H, C+R] at `positions` [B, S], over a cache [B, L, C+R]."""
+        """(10) for absorbed queries [B, S, H, C+R] at `positions` [B, S], over [B, L, C+R]."""
         return twins.attend_latent(q, cache, positions, latent, scale)
 
     def route(

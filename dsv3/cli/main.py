@@ -14,7 +14,7 @@ from dsv3.cli.output import show_warning
 from dsv3.errors import UsageError, suggestion
 from dsv3.files import brief, file_error, read_toml
 
-RANK_COMMANDS = {name: f"dsv3.cli.{name}" for name in ("train", "verify")}
+RANK_COMMANDS = {name: f"dsv3.cli.{name}" for name in ("train", "verify", "generate")}
 
 
 class Parser(argparse.ArgumentParser):

@@ -110,7 +110,7 @@ def can_capture(model: DeepseekV3) -> bool:
 
 
 def replayed(batch: Batch) -> Iterator[Tensor]:
-    """The results of `batch.step()`: a plain one, which compiles the kernels, then a CUDA graph's."""
+    """Steps of `batch`: a plain one, which compiles the kernels, then replays of a CUDA graph."""
     yield batch.step()
     device, graph = batch.cache.device, torch.cuda.CUDAGraph()
     with torch.cuda.device(device):

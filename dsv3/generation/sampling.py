@@ -56,7 +56,7 @@ class Sampling:
 
 
 def keys_for(prompts: Sequence[Sequence[int]], seed: int) -> list[int]:
-    """A key for each prompt, which the others don't affect. Copies of a prompt get different ones."""
+    """A key for each prompt, which other prompts don't affect. Its copies get different ones."""
     keys, copies = [], Counter[tuple[int, ...]]()
     for prompt in map(tuple, prompts):
         digest = hashlib.sha256(repr((seed, copies[prompt], prompt)).encode()).digest()

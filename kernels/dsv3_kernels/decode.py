@@ -91,10 +91,10 @@ def attend_latent_kernel(
         sums = tl.dot(shares.to(latents.dtype), latents, sums, input_precision=PRECISION)
 
     place, columns = (sequence * parts + part) * S * H + first, tl.arange(0, BC)[None, :]
+    tl.store(log_sums + place + rows, top + tl.log2(total), rows < count)
     mean = sums * (1 / tl.maximum(total, 1e-30))[:, None]
     live = (rows[:, None] < count) & (columns < C)
-    tl.store(out + place * C + (rows[:, None] * C + columns), mean, live)
-    tl.store(log_sums + place + rows, top + tl.log2(total), rows < count)
+    tl.store(out + place * C + rows[:, None] * C + columns, mean, live)
 
 
 @triton.jit(do_not_specialize=["N", "M", "parts"])
@@ -124,7 +124,7 @@ def _tile(target: Target, rows: int, latent: int, regular: bool) -> dict[str, An
     if not target.arch:
         return {"BM": min(max(power_of_two(rows), 16), 256), "BN": 64}
     if not regular or latent > 512:
-        return {"BM": 16, "BN": 16, "num_warps": 8, "num_stages": 1}
+        return {"BM": 16, "BN": 16, "num_warps": 8, "num_stages": 1, "maxnreg": 255}
     if target.arch not in (80, 90, 100):  # These have 99 KiB of shared memory.
         return {"BM": 16, "BN": 32, "num_warps": 4, "num_stages": 3}
     if rows > 32 and target.arch >= 90:
