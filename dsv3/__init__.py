@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dsv3.model.transformer import DeepseekV3 as DeepseekV3
     from dsv3.parallel.layout import Layout as Layout
     from dsv3.parallel.parallelize import parallelize as parallelize
+    from dsv3.planning.recorder import record as record
     from dsv3.training.trainer import Trainer as Trainer
 
 __version__ = "0.1.0"
@@ -24,6 +25,7 @@ _EXPORTS = {
     "generate": "dsv3.generation.api",
     "load_pretrained": "dsv3.checkpoint.huggingface",
     "parallelize": "dsv3.parallel.parallelize",
+    "record": "dsv3.planning.recorder",
     "save_pretrained": "dsv3.checkpoint.huggingface",
 }
 __all__ = list(_EXPORTS)

@@ -1,7 +1,9 @@
 """Every private name of torch that the package uses. Look here first when torch is upgraded."""
 
 from contextlib import AbstractContextManager
+from collections.abc import Callable
 from datetime import timedelta
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -17,6 +19,9 @@ functional_collectives = torch.ops._c10d_functional
 foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+# Renamed after torch 2.11, and the old names now warn.
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def default_timeout() -> timedelta | None:
@@ -125,10 +130,22 @@ def join_fake_group(rank: int, world_size: int) -> None:
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
 
 
-def fsdp_on_meta() -> AbstractContextManager:
-    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+def fsdp_on_meta() -> list[AbstractContextManager]:
+    """Let FSDP run on meta weights, and cut only the shards it asks for, not one for each rank."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_param, _fsdp_param_group
 
-    return patch.object(FSDPParamGroup, "_validate_no_meta_params", lambda _: None)
+    class Chunks:
+        def __init__(self, tensor: torch.Tensor, num_chunks: int, dim: int) -> None:
+            self.tensor, self.dim, self.step = tensor, dim, -(-tensor.shape[dim] // num_chunks)
+
+        def __getitem__(self, n: int) -> torch.Tensor:
+            own = slice(n * self.step, (n + 1) * self.step)
+            return self.tensor[(slice(None),) * self.dim + (own,)]
+
+    return [
+        patch.object(_fsdp_param_group.FSDPParamGroup, "_validate_no_meta_params", lambda _: None),
+        patch.object(_fsdp_param, "_chunk_with_empty", Chunks),
+    ]
 
 
 def schedule_actions(kind: Any, ranks: int, stages: int, count: int, rank: int) -> list[Any]:
@@ -154,17 +171,6 @@ fused_attention_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 fused_attention_cuda = torch.ops.aten._scaled_dot_product_efficient_attention
 
 
-def causal_lower_right(queries: int, keys: int) -> torch.Tensor:
-    """As torch's, which takes 8 bytes a score on the host by mistake, and fails when watched."""
-    from torch.nn.attention import bias
-
-    if torch.compiler.is_compiling():
-        return bias.causal_lower_right(queries, keys)
-    mask = torch.Tensor._make_subclass(bias.CausalBias, torch.empty(0, device="cpu"))
-    bias.CausalBias.__init__(mask, bias.CausalVariant.LOWER_RIGHT, queries, keys)
-    return mask
-
-
 def count_hooks(modules: list[torch.nn.Module]) -> int:
     kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
     return sum(len(getattr(module, kind)) for module in modules for kind in kinds)
@@ -173,3 +179,12 @@ def count_hooks(modules: list[torch.nn.Module]) -> int:
 def many_graphs() -> Any:
     """A context in which one function may be compiled for more than eight kinds of arguments."""
     return torch._dynamo.config.patch(recompile_limit=256)
+
+
+def peak_cpu_bytes(run: Callable[[], object]) -> int:
+    """The most that `run` has allocated for CPU tensors at one time."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    assert profile.kineto_results
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0))

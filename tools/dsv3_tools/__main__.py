@@ -4,7 +4,7 @@ import sys
 
 from dsv3.cli import main as cli
 
-TOOLS = ("compile", "checkpoint")
+TOOLS = ("layouts", "memory", "plan", "bench", "compile", "checkpoint")
 
 
 def main(argv: list[str] | None = None) -> int:

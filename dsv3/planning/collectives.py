@@ -1,0 +1,50 @@
+"""The operations that communicate, under one name each."""
+
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from dsv3.planning.values import tensors_in
+from dsv3.torch_private import group_of, op_arguments, op_name
+
+# By how their names start, without underscores: torch has several forms of each.
+KINDS = {
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "reducescatter": "reduce_scatter",
+    "alltoall": "all_to_all",
+    "broadcast": "broadcast",
+    "send": "send",
+    "recv": "recv",
+}
+
+
+class Collective(NamedTuple):
+    op: str
+    group: dist.ProcessGroup
+    tensor: Tensor
+    bytes: int  # Of the whole tensor, before scattering or after gathering; of all-to-all's input.
+    details: dict[str, Any]
+
+
+def collective_of(op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> Collective | None:
+    if "c10d" not in op.namespace:
+        return None
+    name = op_name(op).partition("::")[2].replace("_", "")
+    kind = next((kind for start, kind in KINDS.items() if name.startswith(start)), None)
+    if not kind:
+        return None
+    given = op_arguments(op, args, kwargs)
+    group = group_of(given["group_name"] if "group_name" in given else given["process_group"])
+    if group.size() == 1:
+        return None
+    # The forms that work in place take their output first.
+    output, source = args[:2] if op.namespace == "c10d" else (result, args[0])
+    whole = list(tensors_in(source if kind in ("reduce_scatter", "all_to_all") else output))
+    details: dict[str, Any] = {}
+    if kind == "all_to_all":
+        details["received_bytes"] = sum(t.nbytes for t in tensors_in(output))
+    elif (peer := given.get("dst", given.get("src"))) is not None:
+        details["peer"] = dist.get_global_rank(group, peer)
+    return Collective(kind, group, whole[0], sum(t.nbytes for t in whole), details)

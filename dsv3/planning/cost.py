@@ -1,0 +1,195 @@
+"""Estimating a step's time, from the operations that one layer of each kind runs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.pipeline import SPLIT_BACKWARD
+from dsv3.parallel.stages import Stage
+from dsv3.planning.collectives import collective_of
+from dsv3.planning.gpus import Gpu
+from dsv3.planning.ledger import Ledger, Span, in_turn
+from dsv3.planning.memory import observe, replay
+from dsv3.planning.products import attention_flops, products_of
+from dsv3.planning.rehearsal import Job
+from dsv3.planning.schedules import idle_seconds
+from dsv3.planning.values import tensors_in
+from dsv3.torch_private import op_name
+
+Seconds = Counter[str]  # By "compute", "traffic_in_node", "traffic_between_nodes" and "bubble".
+PARTS = "forward", "backward", "weights"
+FLOAT32_SLOWDOWN = 16  # Without tensor cores.
+FREE = ("empty", "wait_tensor", "_unsafe_view")  # Ops with these in their names touch no memory.
+LOOKUPS = ("aten::embedding", "aten::index", "aten::index_select", "aten::gather")
+
+
+def traffic(op: str, size: float, ranks: Sequence[int], gpu: Gpu) -> Any:
+    """The seconds that a collective takes inside and between nodes, one after the other."""
+    near = sum(rank // gpu.per_node == ranks[0] // gpu.per_node for rank in ranks)
+    if op == "all_to_all":
+        inside, between = (near - 1) / len(ranks), 1 - near / len(ranks)
+    else:  # Within each node first, so that each of its ranks sends a part to the other nodes.
+        rounds = 2 if op == "all_reduce" else 1
+        inside, between = rounds * (1 - 1 / near), rounds * (1 / near - 1 / len(ranks))
+    return Counter(
+        traffic_in_node=size * inside / gpu.link / 1e9,
+        traffic_between_nodes=size * between / gpu.network / 1e9,
+    )
+
+
+class Meter(Ledger):
+    """Each operation takes as long as its FLOPs or its bytes need, whichever is longer."""
+
+    def __init__(self, model: DeepseekV3, gpu: Gpu, seconds: dict[tuple[str, int], Any]) -> None:
+        super().__init__(model)
+        self.gpu, self.seconds = gpu, seconds
+
+    def saw(self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
+        super().saw(op, args, kwargs, result)
+        if op.is_view or any(word in op_name(op) for word in FREE):
+            return
+        seconds = self.seconds[self.parts[-1].name, self.segment.layer]
+        if collective := collective_of(op, args, kwargs, result):
+            if op.namespace != "c10d":  # The others are the buckets', which depend on `dp`.
+                ranks = dist.get_process_group_ranks(collective.group)
+                seconds.update(traffic(collective.op, collective.bytes, ranks, self.gpu))
+            return
+        tensors = list(tensors_in((result, result) if op_name(op) in LOOKUPS else (args, result)))
+        moved = sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)
+        flops = sum(p.flops for p in products_of(op, args, result))
+        flops += attention_flops(op, args, kwargs)
+        flops *= FLOAT32_SLOWDOWN if self.dtype == torch.float32 else 1
+        seconds["compute"] += max(flops / self.gpu.tflops / 1e12, moved / self.gpu.bandwidth / 1e9)
+
+    dtype = torch.bfloat16
+
+
+class Profile:
+    """A dense layer, a layer of experts and the model's two ends, on as few ranks as can be.
+
+    It serves every job that differs from this one only in pp, dp, the schedule and ZeRO.
+    """
+
+    def __init__(self, job: Job, gpu: Gpu) -> None:
+        config, self.gpu = job.config, gpu
+        dense = min(config.first_k_dense_replace, 1)
+        sparse = int(config.first_k_dense_replace < config.num_hidden_layers)
+        self.tail = dense + sparse
+        config = replace(config, num_hidden_layers=self.tail, first_k_dense_replace=dense)
+        layout = replace(job.layout, pp=1, dp=None, zero=0, split=None)
+        layout = layout.resolve(layout.least_world_size, config)
+        short = replace(job, config=config, layout=layout)
+        short = replace(short, batch_size=(layout.dp or 1) * job.micro_batch_size)
+        self.seconds: dict[tuple[str, int], Any] = defaultdict(Counter)
+
+        def meter(model: DeepseekV3) -> Meter:
+            made = Meter(model, gpu, self.seconds)
+            made.dtype = job.dtype
+            return made
+
+        static, parts, self.hidden = observe(short, 0, meter, split=True)
+        self.elements = Counter[tuple[int, str]]()
+        for (layer, what, kind), size in static.items():
+            self.elements[layer, kind] += size // 4 * (what == "gradients")
+        self.spans: dict[tuple[str, int], Span] = defaultdict(Span)
+        for name, _, segments in parts:
+            for segment in segments:
+                key = name, segment.layer
+                self.spans[key] = in_turn([self.spans[key], segment.span()])
+
+    def _layers(self, job: Job, stage: Stage) -> list[int]:
+        """Which of the profile's layers stands for each of the stage's."""
+        kinds = [0 if i < job.config.first_k_dense_replace else self.tail - 1 for i in stage.layers]
+        return [-1] * stage.first + kinds + [self.tail] * stage.last
+
+    def _shards(self, job: Job, own: list[Stage]) -> list[tuple[int, range]]:
+        """Dense and expert: the elements of weights on a rank, and the ranks that hold the same."""
+        layout, layers = job.layout, [i for stage in own for i in self._layers(job, stage)]
+        steps = {"dense": layout.tp, "expert": layout.ep * layout.expert_tp}
+        return [
+            (
+                sum(self.elements[i, kind] for i in layers),
+                range(0, job.world_size // layout.pp, step),
+            )
+            for kind, step in steps.items()
+        ]
+
+    def rough_peak(self, job: Job, own: list[Stage]) -> float:
+        """Near enough to `memory.estimate` to say what is not worth asking it about."""
+        layout = job.layout
+        split = layout.pp > 1 and layout.schedule in SPLIT_BACKWARD and layout.zero != 3
+        spans: dict[tuple[str, int | None], Span] = defaultdict(Span)
+        for stage in own:
+            layers = self._layers(job, stage)
+            spans["forward", stage.number] = in_turn(self.spans["forward", i] for i in layers)
+            for parts in [("backward",), ("weights",)] if split else [("backward", "weights")]:
+                back = (self.spans[part, i] for i in layers[::-1] for part in parts)
+                spans[parts[0], stage.number] = in_turn(back)
+            # A layer frees some of what its neighbour made, but a micro-batch leaves nothing.
+            left = sum(spans[part, stage.number].net for part in PARTS)
+            net, peak = spans["backward", stage.number]
+            spans["backward", stage.number] = Span(net - left, peak)
+        static = sum(n * static_bytes(job, len(ranks)) for n, ranks in self._shards(job, own))
+        return static + replay(job, own, lambda part, s, _: spans[part, s], self.hidden).peak
+
+    def step_seconds(self, job: Job, stages: list[Stage], bubble: bool = True) -> Any:
+        """Of the slowest pipeline rank. No traffic is taken to hide behind compute."""
+        layout, size = job.layout, job.dtype.itemsize
+        apart = job.world_size // layout.pp >= self.gpu.per_node
+        link = (
+            ("traffic_between_nodes", self.gpu.network)
+            if apart
+            else ("traffic_in_node", self.gpu.link)
+        )
+        by_stage = []
+        for stage in stages:
+            parts: dict[str, Any] = {part: Counter() for part in PARTS}
+            for layer, count in Counter(self._layers(job, stage)).items():
+                for part, seconds in parts.items():
+                    seconds.update(_times(count, self.seconds[part, layer]))
+            for part, sends in ("forward", not stage.last), ("backward", not stage.first):
+                parts[part][link[0]] += sends * self.hidden / link[1] / 1e9
+            if layout.zero == 3:  # Gathered twice, and reduced in float32, for each micro-batch.
+                for n, ranks in self._shards(job, [stage]):
+                    for part, each in ("forward", size), ("backward", size + 4):
+                        parts[part].update(traffic("all_gather", n * each, ranks, self.gpu))
+            if layout.zero == 3 or layout.schedule not in SPLIT_BACKWARD:
+                parts["backward"].update(parts["weights"])
+                parts["weights"] = Counter()
+            by_stage.append(parts)
+
+        by_rank = []
+        for rank in range(layout.pp):
+            own, total = [stage for stage in stages if stage.rank == rank], Counter[str]()
+            for stage in own:
+                for seconds in by_stage[stage.number].values():
+                    total.update(_times(job.micro_batches, seconds))
+            for n, ranks in self._shards(job, own):
+                each = {0: 8, 1: 4 + size, 3: 0}[layout.zero]
+                total.update(traffic("all_gather", n * each, ranks, self.gpu))
+                # AdamW reads four float32 values for each master, and writes three.
+                total["compute"] += (
+                    28 * n / (len(ranks) if layout.zero else 1) / self.gpu.bandwidth / 1e9
+                )  # type: ignore[assignment]
+            by_rank.append(total)
+        slowest: Any = max(by_rank, key=Counter.total)
+        sums = [{part: seconds.total() for part, seconds in parts.items()} for parts in by_stage]
+        slowest["bubble"] = idle_seconds(layout, job.micro_batches, sums) if bubble else 0.0
+        return slowest
+
+
+def static_bytes(job: Job, copies: int) -> float:
+    """For each element of a weight that `copies` ranks hold: it, its gradient and the optimizer."""
+    weight = job.dtype.itemsize
+    if job.layout.zero == 3:
+        return 16 / copies
+    return weight + 4 + (8 + 4 * (weight < 4)) / (copies if job.layout.zero else 1)
+
+
+def _times(count: int, seconds: Any) -> dict[str, float]:
+    return {kind: count * value for kind, value in seconds.items()}

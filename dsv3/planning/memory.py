@@ -1,0 +1,214 @@
+"""The tensor bytes on each pipeline rank, through a whole training step.
+
+A rehearsal shows what each layer allocates and frees in each part of one micro-batch. Layers that
+are alike do alike, and so do micro-batches, so the step is those parts in the schedule's order.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+
+from dsv3.checkpoint.names import layer_of
+from dsv3.config import Config
+from dsv3.generation.cache import cache_shape
+from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.buckets import Master
+from dsv3.parallel.stages import Stage, plan_stages
+from dsv3.planning.ledger import ACTIVATIONS, TEMPORARY, Ledger, Part, Span, in_turn
+from dsv3.planning.rehearsal import Job, Rehearsal, hollow_rank, steered
+from dsv3.planning.routing import choices
+from dsv3.planning.schedules import actions
+from dsv3.torch_private import local
+
+STATIC = "parameters", "gradients", "master_weights", "optimizer_state"
+
+
+class Observed(NamedTuple):
+    static: Counter[tuple[int, str, str]]  # By layer, one of STATIC, and "dense" or "expert".
+    parts: list[Part]
+    hidden: int  # The bytes that pass from one stage to the next.
+
+
+def meta_model(config: Config) -> DeepseekV3:
+    with torch.device("meta"):
+        return DeepseekV3(config, "eager", seed=0)
+
+
+def count_parameters(model: DeepseekV3) -> dict[str, int]:
+    """As the publishers count them: without the prediction modules and the routing bias."""
+    config, total, routed = model.config, 0, 0
+    for name, p in model.named_parameters():
+        if (layer_of(name) or 0) < config.num_hidden_layers:
+            total += p.numel()
+            routed += p.numel() * (".experts." in name)
+    idle = routed - routed // config.n_routed_experts * config.num_experts_per_tok
+    return {"total_parameters": total, "active_parameters": total - idle}
+
+
+def cache_bytes(job: Job) -> int:
+    """What generating would keep for a data-parallel rank's share of the batch, on each rank."""
+    sequences = job.batch_size // (job.layout.dp or 1)
+    return torch.Size(cache_shape(job.config, sequences, job.seq_len)).numel() * job.dtype.itemsize
+
+
+def estimate(
+    job: Job, stages: list[Stage] | None = None, only: int | None = None
+) -> Iterator[dict[str, Any]]:
+    """For each pipeline rank, or `only` that one, the bytes on the fullest of its ranks."""
+    stages = stages or plan_stages(meta_model(job.config), job.layout)
+    short, repeats = shortened(job, stages)
+    short_stages = plan_stages(meta_model(short.config), short.layout)
+    rounds = min(job.micro_batches, 2 if job.layout.zero == 3 else 1)  # Its first makes gradients.
+    seen: dict[Any, tuple[list[Stage], Observed]] = {}
+    for index in range(job.layout.pp) if only is None else [only]:
+        own = [stage for stage in short_stages if stage.rank == index]
+        rank = index * job.world_size // job.layout.pp + _fullest(job)
+        dense = short.config.first_k_dense_replace
+        likeness = tuple((s.first, s.last, *(i < dense for i in s.layers)) for s in own)
+        if (likeness := (likeness, _adjacent(own))) not in seen:
+            seen[likeness] = own, observe(short, rank, rounds=rounds)
+        alike, observed = seen[likeness]
+        pairs = list(zip(alike, own, strict=True))
+        times = {i: repeats[j] for a, b in pairs for i, j in zip(a.layers, b.layers, strict=True)}
+        layers = [layer for stage in stages if stage.rank == index for layer in stage.layers]
+        numbers = {b.number: a.number for a, b in pairs}
+        row = {"stage": index, "rank": rank, "layers": layers}
+        yield row | _compose(job, own, observed, times, numbers)
+
+
+def shortened(job: Job, stages: Sequence[Stage]) -> tuple[Job, list[int]]:
+    """The job with three at most of a stage's like layers, and how many each one stands for.
+
+    The middle one stands for the rest: under ZeRO-3, a layer's memory depends on its neighbours.
+    """
+    repeats: list[int] = []
+    split, dense = [], 0
+    for stage in stages:
+        before = len(repeats)
+        for is_dense, run in groupby(stage.layers, lambda i: i < job.config.first_k_dense_replace):
+            count = len(list(run))
+            repeats += [1, count - 2, 1] if count > 3 else [1] * count
+            dense = len(repeats) if is_dense else dense
+        split.append(len(repeats) - before)
+    dense += max(0, job.config.first_k_dense_replace - job.config.num_hidden_layers)
+    config = replace(job.config, num_hidden_layers=len(repeats), first_k_dense_replace=dense)
+    return replace(job.under(split=tuple(split)), config=config), repeats
+
+
+def observe(
+    job: Job, rank: int, make: Callable[[DeepseekV3], Ledger] = Ledger, **options: Any
+) -> Observed:
+    routes = job.routes(rank)
+    with hollow_rank(job, rank) as (model, world):
+        trainer, ledger = Rehearsal(model, dtype=job.dtype), make(model)
+        with steered(model, routes, world), ledger.keeping():
+            trainer.rehearse(job, ledger.announce, **options)
+            ledger.set_apart(trainer.gradients)
+        static = _static(model, trainer.masters, trainer.gradients)
+    tokens = job.micro_batch_size * job.seq_len // job.layout.cp
+    tokens //= ledger.parallel.sequence_axis.size
+    return Observed(static, ledger.parts, tokens * job.config.hidden_size * job.dtype.itemsize)
+
+
+def _static(model: DeepseekV3, masters: list[Master], gradients: list[Any]) -> Counter:
+    static: Counter[tuple[int, str, str]] = Counter()
+    tail, counted = model.config.num_hidden_layers, set()
+
+    def add(name: str, what: str, size: int) -> None:
+        layer = layer_of(name)
+        layer = (-1 if "embed_tokens" in name else tail) if layer is None else min(layer, tail)
+        static[layer, what, "expert" if ".experts." in name else "dense"] += size
+
+    held = [(name, "parameters", buffer) for name, buffer in model.named_buffers()]
+    for master, gradient in zip(masters, gradients, strict=True):
+        tensors = local(master.parameter), gradient, master.values
+        held += [(master.name, *pair) for pair in zip(STATIC, tensors, strict=False)]
+        if size := master.values.nbytes:  # AdamW's two moments, and its count of steps.
+            add(master.name, "optimizer_state", 2 * size + 4)
+    for name, what, tensor in held:  # Many share a buffer, and a master may be the weight itself.
+        if (storage := tensor.untyped_storage()) not in counted:
+            counted.add(storage)
+            add(name, what, storage.nbytes())
+    return static
+
+
+def _compose(
+    job: Job, own: list[Stage], observed: Observed, times: dict[int, int], numbers: dict[int, int]
+) -> dict[str, Any]:
+    static = {what: {"dense": 0, "expert": 0} for what in STATIC}
+    for (layer, what, kind), size in observed.static.items():
+        static[what][kind] += size * times.get(layer, 1)
+    total = {what: sum(sizes.values()) for what, sizes in static.items()}
+
+    def span(kinds: tuple[str, ...] | None, name: str, stage: int | None, later: bool) -> Span:
+        same = [p for p in observed.parts if p[:2] == (name, numbers.get(stage, stage))]  # type: ignore[arg-type]
+        segments = same[-later].segments
+        return in_turn(x for s in segments for x in [s.span(kinds)] * times.get(s.layer, 1))
+
+    def most(*kinds: str) -> int:
+        return replay(job, own, cache(partial(span, kinds)), 0).peak
+
+    # Under ZeRO-3 gradients come and go with the step, so the ledger has them.
+    sharded = job.layout.zero == 3 and job.world_size > 1
+    lasting = sum(total.values()) - total["gradients"] * sharded
+    buffers = replay(job, own, lambda *_: Span(), observed.hidden).peak
+    flying = replay(job, own, lambda name, *_: Span(*[_FLIGHTS.get(name, 0)] * 2), 0).peak
+    return {
+        "static_bytes": sum(total.values()),
+        "activation_bytes": most(*ACTIVATIONS),
+        "temporary_bytes": most(*TEMPORARY),
+        "pipeline_buffer_bytes": buffers,
+        "peak_bytes": lasting + replay(job, own, cache(partial(span, None)), observed.hidden).peak,
+        "in_flight": flying,
+        **static,
+        "activations": {kind: most(kind) for kind in ACTIVATIONS},
+        "temporary": {kind: most(kind) for kind in TEMPORARY},
+    }
+
+
+_FLIGHTS = {"forward": 1, "backward": -1}
+
+
+def replay(
+    job: Job, own: list[Stage], span: Callable[[str, int | None, bool], Span], hidden: int
+) -> Span:
+    """A rank's step, from `span(part, stage, whether an earlier micro-batch came before)`.
+
+    torch's stages have a buffer for each micro-batch that they receive, and every schedule but
+    1F1B holds on to all that it has sent until the step ends.
+    """
+    numbers, count = {stage.number for stage in own}, job.micro_batches
+    count = min(count, 2) if job.layout.stages == 1 else count
+    links = {
+        s.number: [s.number + step for step in (-1, 1) if 0 <= s.number + step < job.layout.stages]
+        for s in own
+    }
+    buffers = count * hidden * sum(map(len, links.values()))
+    spans, begun = [Span(buffers, buffers), span("start", None, False)], set()
+    for action in actions(job.layout, count, own[0].rank):
+        part, stage = action
+        spans.append(span(part, stage, action in begun))
+        if part == "forward" and stage + 1 in numbers:  # The output takes its buffer's place.
+            spans.append(Span(-hidden))
+        elif part == "backward" and job.layout.schedule == "1f1b":
+            spans.append(Span(hidden * (stage > 0 and action not in begun)))
+        elif part == "backward":
+            spans.append(Span(hidden * (len(links[stage]) - (stage - 1 in numbers))))
+        begun.add(action)
+    return in_turn([*spans, span("finish", None, False)])
+
+
+def _adjacent(own: list[Stage]) -> bool:
+    return any(b.number == a.number + 1 for a in own for b in own)
+
+
+def _fullest(job: Job) -> int:
+    """Within a stage: the first rank has the largest shards, unless another gets more tokens."""
+    ids = choices(job.config, job.micro_batch_size * job.seq_len, job.counts, 1)
+    loads = (ids.flatten() // (job.config.n_routed_experts // job.layout.ep)).bincount()
+    return int(loads.argmax()) * job.layout.expert_tp

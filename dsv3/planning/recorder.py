@@ -1,0 +1,185 @@
+"""Noting each linear and collective of any module, as it runs."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dsv3.planning.collectives import collective_of
+from dsv3.planning.products import Product, attention_flops, products_of
+from dsv3.planning.report import Report, describe_rank, dtype_name
+from dsv3.planning.sites import Site, Sites
+from dsv3.planning.watcher import Watcher
+from dsv3.planning.weights import EXPERTS, Weight, Weights
+from dsv3.torch_private import local, op_name
+
+COPIES = ("aten::_to_copy", "aten::clone", "aten::constant_pad_nd")
+
+
+@contextmanager
+def record(model: nn.Module) -> Iterator[Report]:
+    """Note the linears and collectives of what `model` does inside, in forward and backward.
+
+        with dsv3.record(model) as report:
+            model(tokens).sum().backward()
+        print(report)  # Or: report.linears, report.collectives, report.to_dict()
+
+    A linear is any matrix product with one of the model's weights.
+    """
+    with Recorder(model).recording() as report:
+        yield report
+
+
+class Linear(NamedTuple):
+    """A product of forward, kept so that those of backward can be told apart."""
+
+    weight: Weight
+    mnk: tuple[int, int, int]
+    leading: tuple[int, ...]  # The dimensions that the matmul saw as one.
+
+
+class Recorder(Watcher):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model, self.sites, self.weights = model, Sites(model), Weights(model)
+        self.report = describe_rank(model)
+        self.labels: dict[str, Any] = {}  # Added to each row.
+
+    @contextmanager
+    def recording(self) -> Iterator[Report]:
+        with ExitStack() as stack:
+            stack.enter_context(self.sites.following())
+            for name, module in self.model.named_modules():
+                self.weights.add(name, module)
+                stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
+            with self:
+                yield self.report
+
+    def _enter(self, name: str, module: nn.Module, args: tuple) -> None:
+        self.weights.add(name, module)
+        if isinstance(module, nn.Linear) and args:
+            self.sites.stack[-1].notes["input"] = _operand(local(args[0]))
+
+    def saw(self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
+        if op.is_view:
+            return
+        name = op_name(op)
+        if name in COPIES and (weight := self.weights.find(args[0])):
+            self.weights.alias(result, weight)
+        for product in products_of(op, args, result):
+            if row := self._linear(product, self.sites.current()):
+                self.report.linears.append(row | {"op": name} | self.labels)
+            else:
+                self.report.attention_flops += product.flops
+        self.report.attention_flops += attention_flops(op, args, kwargs)
+        if collective := collective_of(op, args, kwargs, result):
+            call, phase = self.sites.current()
+            module, tensor = call.name, collective.tensor
+            if name.startswith("c10d::") and (names := self.weights.held_in(tensor)):
+                module, phase = _common_module(names), "step"  # A bucket of ZeRO 0 or 1.
+            row = {"op": collective.op, "module": module, "pass": phase}
+            row |= {"mesh_dim": self._mesh_dim(collective.group), "bytes": collective.bytes}
+            row |= {"dtype": dtype_name(tensor), **collective.details}
+            self.report.collectives.append(row | self.labels)
+
+    def _mesh_dim(self, group: dist.ProcessGroup) -> str:
+        """Of a joint dimension, such as ep_etp, the parts that have more than one rank."""
+        name = group.group_desc.removeprefix("mesh_").replace("default_pg", "world")
+        mesh = self.report.mesh
+        if all(part in mesh for part in name.split("_")):
+            return "_".join(part for part in name.split("_") if mesh[part]["size"] > 1)
+        return name
+
+    def _linear(self, product: Product, site: Site) -> dict[str, Any] | None:
+        gemm = {key: _operand(getattr(product, key)) for key in ("a", "b", "out")}
+        for key, index in ("a", product.a_index), ("b", product.b_index):
+            if index is not None:
+                gemm[key]["gathered"] = len(index)
+        notes, (m, n, k) = site.call.notes, product.mnk
+        a, b, out = gemm.values()
+        weight = self.weights.find(product.b)
+        if not weight and (weight := self.weights.find(product.a)):  # As in W @ x.
+            a, b, out, m, n = _turned(b), _turned(a), _turned(out), n, m
+
+        if weight and site.phase != "backward":
+            x = notes["input"] | {"dtype": a["dtype"]} if "input" in notes else a
+            x = x if math.prod(x["size"]) == product.batch * m * k else a
+            if product.batch > 1 and x is not a:  # torch gave each sequence the same weight.
+                m, b = m * product.batch, _last_two(b)
+            elif product.batch > 1:  # The batch is what the ranks divide: heads.
+                splits = (s._replace(dim=EXPERTS, whole=0) for s in weight.splits if s.dim)
+                weight = replace(weight, splits=tuple(splits))
+            leading = tuple(x["size"][:-1]) if x is not a else ()
+            linear = notes[weight.name] = Linear(weight, (m, n, k), leading)
+            notes.setdefault("awaiting", []).append(linear)
+            kind, operands = "forward", {"input": x, "weight": _turned(b), "output": out}
+        elif weight:
+            linear = notes.get(weight.name) or Linear(weight, (m, k, n), ())
+            kind, operands = "dgrad", {"grad_output": a, "weight": b, "grad_input": out}
+        elif site.phase == "backward" and (found := _awaited(notes.get("awaiting", []), m, n, k)):
+            linear = found
+            if linear.mnk != (k, m, n):
+                a, b, out, m, n = _turned(b), _turned(a), _turned(out), n, m
+            kind, operands = "wgrad", {"grad_output": _turned(a), "input": b, "grad_weight": out}
+        else:
+            return None
+
+        for role, operand in operands.items():
+            if "weight" not in role:
+                operand = _unflattened(operand, linear.leading)
+            operands[role] = operand | linear.weight.placed(role, operand["size"])
+        row = {"name": linear.weight.name, "pass": kind, "m": m, "n": n, "k": k}
+        row |= {"flops": product.flops, "operands": operands, "gemm": gemm}
+        if product.offsets is not None:
+            ends = product.offsets.tolist()
+            row["group_sizes"] = [end - start for start, end in zip([0, *ends], ends, strict=False)]
+        elif product.batch > 1 and not linear.leading:
+            row["batch"] = product.batch
+        return row | {"recomputed": True} if site.phase == "recompute" else row
+
+
+def _awaited(linears: list[Linear], m: int, n: int, k: int) -> Linear | None:
+    """A weight's gradient has no weight in it. It is that of the call's last linear of its shape."""
+    for shape in (k, m, n), (k, n, m):
+        for position in reversed(range(len(linears))):
+            if linears[position].mnk == shape:
+                return linears.pop(position)
+    return None
+
+
+def _operand(tensor: Tensor) -> dict[str, Any]:
+    return {
+        "size": list(tensor.shape),
+        "stride": list(tensor.stride()),
+        "dtype": dtype_name(tensor),
+    }
+
+
+def _turned(operand: dict[str, Any]) -> dict[str, Any]:
+    return operand | {
+        key: [*operand[key][:-2], *operand[key][:-3:-1]] for key in ("size", "stride")
+    }
+
+
+def _last_two(operand: dict[str, Any]) -> dict[str, Any]:
+    return operand | {key: operand[key][-2:] for key in ("size", "stride")}
+
+
+def _unflattened(operand: dict[str, Any], leading: tuple[int, ...]) -> dict[str, Any]:
+    if len(operand["size"]) != 2 or not leading:
+        return operand
+    strides = list(operand["stride"])
+    for size in leading[:0:-1]:
+        strides.insert(0, strides[0] * size)
+    return operand | {"size": [*leading, operand["size"][1]], "stride": strides}
+
+
+def _common_module(names: set[str]) -> str:
+    parts = os.path.commonprefix([name.split(".")[:-1] for name in names])
+    return ".".join(parts)

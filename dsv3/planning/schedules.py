@@ -1,0 +1,56 @@
+"""The order in which a pipeline rank works, as torch's schedules give it, and how long that takes."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+
+from dsv3.parallel.layout import Layout
+from dsv3.parallel.pipeline import SCHEDULES
+from dsv3.torch_private import schedule_actions
+
+Action = tuple[str, int]  # A part of the work, and the stage. Micro-batches come in their order.
+PARTS = {
+    "FORWARD": ["forward"],
+    "BACKWARD_INPUT": ["backward"],
+    "BACKWARD_WEIGHT": ["weights"],
+    "FULL_BACKWARD": ["backward", "weights"],
+}
+
+
+def actions(layout: Layout, micro_batches: int, rank: int) -> list[Action]:
+    if layout.stages == 1:
+        return [("forward", 0), ("backward", 0), ("weights", 0)] * micro_batches
+    return _actions(layout.schedule, layout.pp, layout.stages, micro_batches, rank)
+
+
+@lru_cache(maxsize=256)
+def _actions(schedule: str, ranks: int, stages: int, count: int, rank: int) -> list[Action]:
+    return [
+        (part, action.stage_index)
+        for action in schedule_actions(SCHEDULES[schedule], ranks, stages, count, rank)
+        for part in PARTS.get(action.computation_type.name, [])
+    ]
+
+
+def idle_seconds(layout: Layout, micro_batches: int, seconds: Sequence[dict[str, float]]) -> float:
+    """The bubble: how long the busiest rank waits, given each stage's `seconds` for each part."""
+    if layout.pp == 1:
+        return 0.0
+    # Once the pipeline is full, more micro-batches add work but no waiting.
+    count = min(micro_batches, 2 * layout.stages)
+    queues = [actions(layout, count, rank)[::-1] for rank in range(layout.pp)]
+    busy = max(sum(seconds[stage][part] for part, stage in queue) for queue in queues)
+    clocks, done = [0.0] * layout.pp, Counter[Action]()
+    ends: dict[tuple[str, int, int], float] = {}
+    while any(queues):
+        for rank, queue in enumerate(queues):
+            while queue:
+                part, stage = action = queue[-1]
+                source = stage + {"forward": -1, "backward": 1}.get(part, len(seconds))
+                ready = ends.get((part, source, done[action])) if 0 <= source < len(seconds) else 0
+                if ready is None:
+                    break
+                clocks[rank] = max(clocks[rank], ready) + seconds[stage][part]
+                ends[part, stage, done[action]] = clocks[rank]
+                done[queue.pop()] += 1
+    return max(clocks) - busy

@@ -1,0 +1,82 @@
+"""Which call of which module an operation belongs to, in forward and in backward."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from torch import nn
+
+from dsv3.torch_private import next_node_number, running_node_number
+
+
+@dataclass(eq=False)
+class Call:
+    name: str
+    phase: str = "forward"  # "recompute" where backward made the call.
+    node: int | None = None  # The autograd node that was running then.
+    notes: dict[str, Any] = field(default_factory=dict)  # For whoever watches.
+
+
+class Site(NamedTuple):
+    call: Call
+    phase: str  # forward, recompute or backward; outside the model, whatever `Sites.outside` is.
+
+
+class Sites:
+    """Autograd numbers its nodes in order, so a node's number tells which call made it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.outside = model, "forward"
+        self.stack = [Call("")]
+        self.starts, self.makers = [0], self.stack[:]
+        self.deferred: Site | None = None
+
+    def current(self) -> Site:
+        call, node = self.stack[-1], running_node_number()
+        if self.deferred:
+            return self.deferred
+        if node == call.node:
+            return Site(call, call.phase if len(self.stack) > 1 else self.outside)
+        return Site(self.makers[bisect_right(self.starts, node or 0) - 1], "backward")
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name, module in self.model.named_modules():
+                # Around the other hooks, which are where the collectives are.
+                enter = module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
+                hooks.enter_context(enter)
+                hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            if hasattr(self.model, "parallel"):
+                backlog = self.model.parallel.mesh.backlog  # type: ignore[union-attr]
+                hooks.enter_context(patch.object(backlog, "add", partial(self._add, backlog.add)))
+            yield
+
+    def _enter(self, name: str, *_: Any) -> None:
+        node = running_node_number()
+        self.stack.append(Call(name, "forward" if node is None else "recompute", node))
+        self._mark()
+
+    def _leave(self, *_: Any) -> None:
+        self.stack.pop()
+        self._mark()
+
+    def _mark(self) -> None:
+        if running_node_number() is None:
+            self.starts.append(next_node_number())
+            self.makers.append(self.stack[-1])
+
+    def _add(self, add: Callable[[Any], None], job: Callable[[], object]) -> None:
+        """A weight gradient that is put off still belongs to the call that put it off."""
+        add(partial(self._run_as, self.current(), job))
+
+    def _run_as(self, site: Site, job: Callable[[], object]) -> None:
+        self.deferred = site
+        try:
+            job()
+        finally:
+            self.deferred = None

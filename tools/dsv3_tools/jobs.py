@@ -1,0 +1,124 @@
+"""From flags to a job and a GPU: what `layouts`, `memory` and `plan` share."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dsv3.cli import flags
+from dsv3.config import Config
+from dsv3.errors import UsageError
+from dsv3.parallel.layout import Layout
+from dsv3.planning.gpus import GIB, GPUS, Gpu
+
+if TYPE_CHECKING:
+    from dsv3.planning.rehearsal import Job
+
+MOST_RANKS = 2**20
+FIGURES = {
+    "memory": ("--gpu-memory", "GIB", "of one GPU"),
+    "reserve": ("--reserve", "GIB", "kept for the runtime (default: 8%% of the memory)"),
+    "tflops": ("--gpu-tflops", "TFLOPS", "that a bfloat16 matmul reaches"),
+    "bandwidth": ("--gpu-bandwidth", "GB/S", "to its own memory"),
+    "link": ("--gpu-link", "GB/S", "each way, within a node"),
+    "network": ("--gpu-network", "GB/S", "each way, between nodes"),
+    "per_node": ("--gpus-per-node", "N", "default: 8"),
+}
+
+
+def add_job_flags(parser: ArgumentParser, counts: bool = True) -> None:
+    flags.add_model_flags(parser)
+    flags.add_batch_flags(parser)
+    flags.add_layout_flags(parser)
+    parser.flags["--device"].help = "to describe (default: cuda, with or without one here)"  # type: ignore[attr-defined]
+    parser.add_argument("--world-size", type=flags.at_least(1), help="default: the least that fits")
+    if counts:
+        about = "a JSON list of a micro-batch's tokens for each expert (default: even)"
+        parser.add_argument("--expert-counts", type=Path, metavar="FILE", help=about)
+
+
+def add_gpu_flags(parser: ArgumentParser, figures: tuple[str, ...], default: str | None) -> None:
+    add = parser.add_argument_group("GPU", "Your own figures replace those of --gpu.").add_argument
+    add("--gpu", type=str.lower, choices=GPUS, default=default, help=f"default: {default}")
+    for name in figures:
+        flag, unit, about = FIGURES[name]
+        kind = (
+            flags.at_least(1) if unit == "N" else flags.at_least(0.001 * (name != "reserve"), float)
+        )
+        add(flag, dest=f"gpu_{name}", type=kind, metavar=unit, help=about)
+
+
+def gpu_from(args: Namespace) -> Gpu | None:
+    own = {name: x for name in FIGURES if (x := getattr(args, f"gpu_{name}", None)) is not None}
+    if not args.gpu and "memory" not in own:
+        if own:
+            raise UsageError("--reserve needs --gpu or --gpu-memory.")
+        return None
+    gpu = replace(GPUS[args.gpu or "h100"], **own)
+    if gpu.usable_bytes <= 0:
+        raise UsageError(f"A reserve of {gpu.reserve:g} GiB leaves none of {gpu.memory:g} GiB.")
+    return replace(gpu, name="your GPU") if own.keys() - {"reserve"} else gpu
+
+
+def config_from(args: Namespace) -> Config:
+    if (args.world_size or 1) > MOST_RANKS:
+        raise UsageError(f"A world size of {args.world_size} is above the limit, {MOST_RANKS}.")
+    return Config.load(args.model).override(args.set)
+
+
+def job_from(args: Namespace, training: bool = True) -> "Job":
+    config, layout = config_from(args), flags.layout_from(args)
+    layout = resolved(layout, args.world_size or layout.least_world_size, config)
+    if training:
+        batch = flags.batch_from(args, layout, config)
+    else:  # No schedule runs, so a single sequence will do for a pipeline.
+        batch = flags.batch_from(args, replace(layout, pp=1, split=None), config)
+    from dsv3.planning.routing import read_counts
+
+    path, tokens = args.expert_counts, batch.micro_size * batch.seq_len
+    counts = read_counts(path, config, tokens) if path else None
+    return replace(make_job(args, config, layout, batch), counts=counts)
+
+
+def resolved(layout: Layout, world_size: int, config: Config) -> Layout:
+    try:
+        return layout.resolve(world_size, config)
+    except UsageError as error:
+        raise UsageError(str(error).replace("torchrun --nproc-per-node", "--world-size")) from None
+
+
+def make_job(args: Namespace, config: Config, layout: Layout, batch: flags.Batch) -> "Job":
+    import torch
+
+    from dsv3.planning.rehearsal import Job
+
+    device = args.device or "cuda"
+    dtype = getattr(torch, args.dtype or ("bfloat16" if device == "cuda" else "float32"))
+    return Job(config, layout, *batch, device, dtype, args.backend)
+
+
+def layout_flags(layout: Layout) -> list[str]:
+    """The flags that give a resolved layout, given its world size."""
+    usual, words = Layout(dp=layout.dp, etp=replace(layout, etp=None).expert_tp), []
+    for name in (field.name for field in fields(Layout)):
+        if (value := getattr(layout, name)) != getattr(usual, name):
+            text = ",".join(map(str, value)) if name == "split" else str(value)
+            words += [f"--{name}"] if value is True else [f"--{name}", text]
+    return words
+
+
+def describe(job: "Job") -> dict[str, object]:
+    dtype = str(job.dtype).removeprefix("torch.")
+    batch = {key: getattr(job, key) for key in ("batch_size", "micro_batch_size", "seq_len")}
+    return {"backend": job.backend, "device": job.device, "dtype": dtype, **batch}
+
+
+def headline(job: "Job") -> str:
+    return (
+        "backend {backend}, {dtype} on {device}, micro-batches of {micro_batch_size} × {seq_len} "
+        "tokens".format(**describe(job))
+    )
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.1f} MiB"

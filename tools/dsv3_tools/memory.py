@@ -1,0 +1,91 @@
+"""Show what training holds on each pipeline stage, and whether that fits a GPU."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from typing import Any
+
+from dsv3.cli import flags
+from dsv3.cli.output import print_json, print_table, say
+from dsv3.errors import UsageError
+from dsv3_tools import jobs
+from dsv3_tools.jobs import gib
+
+GROUPS = "parameters", "gradients", "master_weights", "optimizer_state", "activations", "temporary"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    jobs.add_job_flags(parser)
+    about = "how many times its share of the tokens one ep rank gets (default: 1)"
+    parser.add_argument("--skew", type=flags.at_least(1, float), default=1, help=about)
+    jobs.add_gpu_flags(parser, ("memory", "reserve"), None)
+
+
+def run(args: Namespace) -> int:
+    if args.skew > 1 and args.expert_counts:
+        raise UsageError("--skew and --expert-counts both say how tokens are routed; give one.")
+    gpu, job = jobs.gpu_from(args), jobs.job_from(args)
+    from dsv3.planning import memory, routing, search
+
+    if args.skew > 1:
+        tokens = job.micro_batch_size * job.seq_len
+        counts = routing.skewed_counts(job.config, job.layout.ep, tokens, args.skew)
+        job = replace(job, counts=counts)
+    stages = list(memory.estimate(job))
+    fullest = max(stages, key=lambda row: row["peak_bytes"])
+    report: dict[str, Any] = memory.count_parameters(memory.meta_model(job.config))
+    report |= {"world_size": job.world_size, **jobs.describe(job), "stages": stages}
+    report |= {"peak_bytes": fullest["peak_bytes"]}
+    report |= {"generation_cache_bytes": memory.cache_bytes(job)}
+    if gpu:
+        report |= {"gpu": gpu.name, "reserve_bytes": gpu.reserve_bytes}
+        report |= {"usable_bytes": gpu.usable_bytes}
+        report["fits"] = fullest["peak_bytes"] <= gpu.usable_bytes
+        found = [] if report["fits"] else sorted(search.remedies(job, fullest), key=lambda r: r[1])
+        report["changes"] = [{"flags": text.split(), "peak_bytes": peak} for text, peak in found]
+    if args.json:
+        print_json(report)
+    else:
+        say(f"{args.model} on {job.world_size} rank(s): {jobs.headline(job)}")
+        _print(report, fullest)
+    return 0
+
+
+def _print(report: dict[str, Any], fullest: dict[str, Any]) -> None:
+    from dsv3.planning.report import ranges
+
+    say("{total_parameters:,} parameters, {active_parameters:,} active\n".format(**report))
+    sizes = "static", "activation", "temporary", "pipeline_buffer", "peak"
+    header = (
+        "stage",
+        "layers",
+        "in flight",
+        "static",
+        "activations",
+        "temporary",
+        "pipeline",
+        "peak",
+    )
+    rows = [
+        [s["stage"], ranges(s["layers"]), s["in_flight"], *(gib(s[f"{x}_bytes"]) for x in sizes)]
+        for s in report["stages"]
+    ]
+    print_table(header, rows, right=2)
+    say("")
+    rows = [[x.replace("_", " "), *map(gib, fullest[x].values())] for x in GROUPS[:-1]]
+    print_table([f"stage {fullest['stage']}, the fullest", "dense", "experts"], rows)
+    temporary = (f"{x.replace('_', ' ')} {gib(size)}" for x, size in fullest["temporary"].items())
+    say(f"Temporary: {', '.join(temporary)}. Each is at its own largest.\n")
+    cache = gib(report["generation_cache_bytes"])
+    say(f"Generating for this batch instead would keep a cache of {cache} on each rank.")
+    if "fits" not in report:
+        return
+    say(
+        f"It {'fits' if report['fits'] else 'does not fit'} {report['gpu']}: the peak is "
+        f"{gib(report['peak_bytes'])}, of {gib(report['usable_bytes'])} "
+        f"beside a reserve of {gib(report['reserve_bytes'])} for the runtime."
+    )
+    for change in report["changes"]:
+        peak = gib(change["peak_bytes"])
+        say(f"  With {' '.join(change['flags'])}, stage {fullest['stage']} would peak at {peak}.")
+    if not report["fits"]:
+        say("  `dsv3 plan` searches all layouts; or take more ranks, or a shorter --seq-len.")
