@@ -127,8 +127,8 @@ def _encode(
     turns = ("system", args.system), ("user", text)
     messages = [{"role": role, "content": said} for role, said in turns if said is not None]
     text = render_chat(setup.folder, messages)
-    tokenizer.encode(text)  # It refuses what is not UTF-8.
-    return tokenizer.encode_plain([text])[0].tolist()  # The template brings any start token.
+    ids, own = tokenizer.encode(text), len(tokenizer.encode_plain([text])[0])
+    return ids[len(ids) - own :]  # Only the template says whether a start token comes first.
 
 
 def _options(args: Namespace, setup: Setup, tokenizer: "Tokenizer | None") -> "Options":

@@ -1,21 +1,19 @@
 """The host's side: stepping a batch until all its sequences have ended, on all ranks."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from dsv3.errors import NotFiniteError
 from dsv3.generation.batch import CHUNK, GREEDY, Batch, Chunk, chunks
 from dsv3.generation.sampling import Sampling
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.shards import shadowing
+from dsv3.parallel.shards import on_local_weights
 from dsv3.parallel.state import parallel_of
-from dsv3.torch_private import local
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,8 @@ def complete(
         lengths = [len(p) + len(r.tokens) + options.speculate for p, r in pairs if not r.finish]
         return max(lengths, default=0)
 
-    with _own_shards(model):
+    # The DTensors are unwrapped once, not in each call of each module.
+    with on_local_weights(model.modules()), _uncompiled(model):
         rows = prompts or [[0]]
         batch = Batch(model, rows, max(size, 1), options.sampling, keys, options.speculate)
         own = list(chunks([len(row) for row in rows], options.chunk))
@@ -137,11 +136,7 @@ def _most_of_peers(model: DeepseekV3) -> Callable[[int], int]:
     return most
 
 
-def _own_shards(model: DeepseekV3) -> AbstractContextManager[None]:
-    """Unwrap the DTensors once, not in each call of each module."""
-    return shadowing(
-        (module, name, local(weight))
-        for module in model.modules()
-        for name, _ in module.named_parameters(recurse=False)
-        if isinstance(weight := getattr(module, name), DTensor)
-    )
+def _uncompiled(model: DeepseekV3) -> AbstractContextManager[object]:
+    """Blocks that were compiled for training would compile again for each new length."""
+    compiled = parallel_of(model).layout.compile
+    return torch.compiler.set_stance("force_eager") if compiled else nullcontext()

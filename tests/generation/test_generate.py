@@ -167,6 +167,19 @@ def test_a_cuda_graph_gives_the_tokens_of_plain_steps(options, dtype, monkeypatc
     assert lists(dsv3.generate(model, PROMPTS, 40, seed=1, **options)) == lists(captured)
 
 
+def test_blocks_compiled_for_training_are_not_compiled_for_each_length(model):
+    compiled = dsv3.parallelize(small_model(), dsv3.Layout(compile=True))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        out = dsv3.generate(compiled, PROMPTS, 4)
+    assert lists(out) == lists(dsv3.generate(model, PROMPTS, 4))
+
+
+def test_it_runs_under_autocast(model):
+    with torch.autocast("cpu", torch.bfloat16):
+        out = dsv3.generate(model, PROMPTS[:1], 2, prefill_chunk=4, speculate=True)
+    assert lists(out) == [uncached(model, PROMPTS[0], 2)]
+
+
 def test_no_tensor_is_made_on_the_default_device(model):
     options = {"temperature": 1.0, "top_k": 9, "top_p": 0.9, "seed": 0, "speculate": True}
     with torch.device("meta"):
