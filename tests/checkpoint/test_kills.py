@@ -1,0 +1,129 @@
+"""Real processes, really killed."""
+
+import json
+import multiprocessing
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from dsv3.checkpoint.step_folder import StepFolder
+from tests import ranks
+from tests.checkpoint.runs import assert_same_run, checkpoints, flags, metrics, train
+
+pytestmark = pytest.mark.slow
+KILLS, STEPS = 30, 8
+
+
+def _rank(rank, count, store, out):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(count))
+    if count > 1:
+        dist.init_process_group("gloo", store=dist.FileStore(store), rank=rank, world_size=count)
+    layout = f"--ep={count}", "--zero=1"
+    train(out, "--resume", f"--steps={STEPS}", "--keep-checkpoints=1", *layout)
+    if count > 1:
+        dist.destroy_process_group()
+
+
+def _start(count, out):
+    store, fork = (
+        Path(tempfile.mkdtemp(dir=out.parent), "store"),
+        multiprocessing.get_context("fork"),
+    )
+    processes = [fork.Process(target=_rank, args=(r, count, str(store), out)) for r in range(count)]
+    for process in processes:
+        process.start()
+    return processes
+
+
+def _finish(processes):
+    for process in processes:
+        process.join()
+    return [process.exitcode for process in processes]
+
+
+def _kill_and_resume(folder, count):
+    """Runs in a process of its own, which imports once and forks for each run."""
+    __import__("dsv3.training.run")
+    __import__("torch._dynamo")
+    began, chance, landed = time.monotonic(), random.Random(0), []
+    assert _finish(_start(count, folder / "unbroken")) == [0] * count
+    length = time.monotonic() - began
+    while len(landed) < KILLS:
+        out = Path(tempfile.mkdtemp(dir=folder))
+        processes = _start(count, out)
+        # Most are aimed: after a random wait, at the next checkpoint or at the model.
+        aim = chance.choice([".", ".", *["checkpoints/.partial-*"] * 3, "model/.dsv3-partial"])
+        time.sleep(chance.uniform(0, length) * (aim != "model/.dsv3-partial"))
+        while aim != "." and not any(out.glob(aim)) and processes[0].is_alive():
+            time.sleep(0.001)
+        time.sleep(chance.uniform(0, length / 20) * aim.startswith("checkpoints"))
+        for process in chance.sample(processes, count):
+            process.kill()
+        if _finish(processes)[0] != -signal.SIGKILL:
+            continue  # It had finished.
+        saving, exporting = any(out.glob("checkpoints/.partial-*")), any(out.glob("model/.dsv3-*"))
+        landed.append([str(out), "save" if saving else "export" if exporting else "other"])
+        for step in out.glob("checkpoints/step-*"):
+            StepFolder(step).verify()
+        assert _finish(_start(count, out)) == [0] * count
+    (folder / "landed.json").write_text(json.dumps(landed))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_every_sigkill_resumes_to_the_same_weights(out, count):
+    done = ranks.run([sys.executable, "-m", "tests.checkpoint.test_kills", out.parent, str(count)])
+    assert done.returncode == 0 and "damaged" not in done.stderr, done.stderr[-4000:]
+    landed = json.loads(out.with_name("landed.json").read_text())
+    places = [place for _, place in landed]
+    print({place: places.count(place) for place in set(places)})
+    assert len(landed) == KILLS and places.count("save") >= KILLS // 3
+    for folder, _ in landed:
+        assert_same_run(Path(folder), out.with_name("unbroken"), STEPS)
+        assert not list(Path(folder).rglob("*partial*"))
+
+
+@contextmanager
+def torchrun(out, *more, restarts=0):
+    """Gives the launcher, once the run has a new checkpoint."""
+    command = ranks.torchrun(2, *flags(out, "--zero=1", "--steps=60", "--save-every=10", *more))
+    command.insert(command.index("--master-addr"), f"--max-restarts={restarts}")
+    before = set(out.glob("checkpoints/step-*"))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=ranks.environment(), **pipes) as launcher:
+        try:
+            while launcher.poll() is None and set(out.glob("checkpoints/step-*")) <= before:
+                time.sleep(0.01)
+            yield launcher
+        finally:
+            launcher.terminate()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
+def test_torchrun_saves_on_a_signal_and_restarts_a_killed_rank(out):
+    with torchrun(out.with_name("unbroken")) as launcher:
+        assert launcher.communicate(timeout=300) and launcher.returncode == 0
+    for which in (signal.SIGINT, signal.SIGTERM):
+        with torchrun(out, "--resume") as launcher:
+            launcher.send_signal(which)
+            output = launcher.communicate(timeout=300)[0]
+        step = metrics(out)[-1]["step"]
+        assert f"Stopped, and saved step {step}" in output and f"step-{step}" in checkpoints(out)
+    with torchrun(out, "--resume", "--timeout=60", restarts=1) as launcher:
+        children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
+        os.kill(int(children[-1]), signal.SIGKILL)
+        output = launcher.communicate(timeout=300)[0]
+    assert launcher.returncode == 0 and output.count("Resuming from") == 2, output
+    assert_same_run(out, out.with_name("unbroken"), 60)
+
+
+if __name__ == "__main__":
+    _kill_and_resume(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,120 @@
+import os
+import shutil
+import warnings
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from dsv3.checkpoint.convert import convert
+from dsv3.errors import UsageError
+from tests.checkpoint.folders import differing, tensors_in
+from tests.checkpoint.runs import (
+    assert_same_run,
+    checkpoints,
+    copy_at_step_2,
+    metrics,
+    saved_tensors,
+    signal_after_step,
+    train,
+    write_tokens,
+)
+from tests.checkpoint.test_damage import file_size_limit, flip
+from tests.ranks import on_ranks
+
+FLOAT32 = ["--ep=2", "--tp=2 --sp --zero=1", "--tp=2 --ep=2 --zero=3", "--pp=2 --zero=1"]
+BFLOAT16 = [
+    "--dtype=bfloat16 --ep=2 --zero=1",
+    "--dtype=bfloat16 --zero=3",
+    "--dtype=bfloat16 --pp=2 --ep=2 --set=tie_word_embeddings=true",
+]
+
+
+def _copy(source, target):
+    if dist.get_rank() == 0:
+        copy_at_step_2(source, target)
+    dist.barrier()
+    return target
+
+
+def _on_rank(folder):
+    folder, rank, seen = Path(folder), dist.get_rank(), {}
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(dist.get_world_size()))
+    for number, layout in enumerate(FLOAT32 + BFLOAT16):
+        train(folder / f"{number}", *layout.split())
+        train(_copy(folder / f"{number}", folder / f"{number}-same"), "--resume", *layout.split())
+    for number, source in enumerate(["alone", 0, 1, 2]):
+        train(
+            _copy(folder / f"{source}", folder / f"{number}-other"),
+            "--resume",
+            *FLOAT32[number].split(),
+        )
+
+    groups = dist.get_pg_count()
+    out, layout = folder / "troubled", FLOAT32[0]
+    with signal_after_step(1) if rank == 3 else nullcontext():
+        seen["status"] = train(out, layout)
+    with file_size_limit(1000) if rank == 2 else nullcontext():
+        try:
+            train(out, layout, "--resume", "--steps=9")
+        except UsageError as error:
+            seen["full"] = [str(error), checkpoints(out) if rank == 0 else None]
+    dist.barrier()
+    with signal_after_step(2):
+        train(out, layout, "--resume")
+    if rank == 0:
+        flip(out / "checkpoints/step-3/__1_0.distcp")
+    dist.barrier()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        train(out, layout, "--resume")
+    return seen | {
+        "warned": [str(w.message) for w in caught],
+        "groups": dist.get_pg_count() - groups,
+    }
+
+
+@pytest.fixture(scope="module")
+def launch(unbroken, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    write_tokens(folder)
+    shutil.copytree(unbroken, folder / "alone")
+    return folder, on_ranks(4, _on_rank, str(folder))
+
+
+def assert_equal_to_rounding(ours, theirs):
+    for a, b in zip(metrics(ours), metrics(theirs), strict=True):
+        assert a == pytest.approx(b, rel=1e-5)
+    expected, found = saved_tensors(theirs), saved_tensors(ours)
+    for name in (name for name in expected if not name.startswith("random.")):
+        assert (found[name] - expected[name]).norm() <= 1e-4 * expected[name].norm(), name
+
+
+@pytest.mark.parametrize("layout", FLOAT32 + BFLOAT16)
+def test_same_layout_resumes_bit_for_bit(launch, layout, tmp_path):
+    folder, number = launch[0], (FLOAT32 + BFLOAT16).index(layout)
+    assert_same_run(folder / f"{number}-same", folder / f"{number}")
+    convert(folder / f"{number}", tmp_path, torch.float32 if layout in FLOAT32 else torch.bfloat16)
+    assert not differing(tensors_in(tmp_path), tensors_in(folder / f"{number}/model"))
+
+
+@pytest.mark.parametrize("layout", FLOAT32)
+def test_other_layout_and_world_size_resume_to_rounding(launch, unbroken, layout, out):
+    folder, number = launch[0], FLOAT32.index(layout)
+    assert_equal_to_rounding(folder / f"{number}-other", unbroken)
+    train(copy_at_step_2(folder / f"{number}", out), "--resume")
+    assert_equal_to_rounding(out, unbroken)
+
+
+def test_signal_full_disk_and_damage_on_one_rank_reach_all(launch):
+    folder, seen = launch
+    assert seen[0]["full"][1] == ["step-1"]
+    for rank in seen:
+        assert rank["status"] == 143 and "File too large" in rank["full"][0]
+        assert ["step-3 is damaged: __1_0.distcp" in text for text in rank["warned"]] == [True]
+    assert_same_run(folder / "troubled", folder / "0")
+
+
+def test_saves_make_no_process_group(launch):
+    assert [rank["groups"] for rank in launch[1]] == [0] * 4
