@@ -1,4 +1,4 @@
-"""The rotary embedding in one pass, with no split or concatenation. Backward turns the other way."""
+"""The rotary embedding in one pass, with no split or concatenation. Backward turns it back."""
 
 from typing import Any
 

@@ -68,6 +68,7 @@ class Gpu(Target):
         self, key: tuple, choices: Sequence[Choice], trial: Callable[[Choice], None]
     ) -> Choice:
         with torch.cuda.device(self.index):
+            # The query also gives autograd's thread the CUDA context that descriptors need.
             capturing = torch.cuda.is_current_stream_capturing()
             return tuning.fastest((self.name, *key), choices, trial, may_time=not capturing)
 
