@@ -96,7 +96,8 @@ def _opaque_mm(a: Tensor, b: Tensor) -> Tensor:
 @torch.library.custom_op("dsv3::torch_grouped_mm", mutates_args=())
 def _opaque_grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     """One operation to a compiler or a tracer, so that neither needs the offsets' values."""
-    if not a.is_cpu or not (_rerouted(a.dtype) or a.dtype == torch.float64):
+    small = a.dtype == torch.float32 and a.numel() * b.shape[-1] < SMALL * len(offsets)
+    if not a.is_cpu or small or not (_rerouted(a.dtype) or a.dtype == torch.float64):
         return torch_grouped_mm(a, b, offsets).contiguous()
     out = _like_product(a, b, offsets)
     sizes = _group_sizes(offsets, len(a) if b.ndim == 3 else len(b))

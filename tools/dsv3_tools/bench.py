@@ -1,0 +1,181 @@
+"""Check our results against the peers', then time both in turn."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dsv3.cli import flags
+from dsv3.cli.output import print_json, say
+from dsv3.config import Config
+from dsv3.errors import UsageError, suggestion
+from dsv3.files import brief
+from dsv3_tools.benchmarks import SUITES, report
+
+if TYPE_CHECKING:
+    from dsv3_tools.benchmarks.cases import Case, Setting
+
+Suite = Callable[["Setting"], Iterator["Case"]]
+GPU_MODELS = "deepseek-v3", "deepseek-v2-lite", "kimi-k2"
+CPU_MODEL = Config(
+    vocab_size=4096,
+    hidden_size=512,
+    intermediate_size=1024,
+    moe_intermediate_size=128,
+    num_nextn_predict_layers=0,
+    num_attention_heads=8,
+    q_lora_rank=192,
+    kv_lora_rank=64,
+    n_routed_experts=64,
+    n_group=8,
+    topk_group=4,
+    num_experts_per_tok=8,
+)
+COMPILED_SUITES = "attention", "block", "step", "cpu"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    about = f"any of {', '.join(SUITES)} (default: all; on a GPU, all but cpu)"
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=about)
+    flags.add_model_flags(parser)
+    parser.set_defaults(model=None)
+    parser.epilog = f"Without --model, a GPU runs {', '.join(GPU_MODELS)}, and a CPU a small model."
+    add, size = parser.add_argument_group("benchmark").add_argument, flags.at_least(1)
+    add("--batch-size", type=size, help="sequences (default: 1 on a GPU, 4 on a CPU)")
+    add("--seq-len", type=size, help="tokens a sequence (default: 4096 on a GPU, 256 on a CPU)")
+    add("--routing", choices=("even", "skewed"), help="default: both")
+    add("--experts", type=size, help="how many this rank holds (default: all that fit easily)")
+    add("--csv", type=Path, metavar="FILE", help="time the GEMMs that `dsv3 layouts --csv` lists")
+    add("--compile", action="store_true", help=f"compile ours, in {', '.join(COMPILED_SUITES)}")
+    add("--repeats", type=size, default=10, help="timings of each contender (default: 10)")
+    add("--threads", type=size, default=1, help="on a CPU (default: 1)")
+    add("--compare", type=Path, metavar="JSON", help="an earlier run, saved from --json")
+
+
+def run(args: Namespace) -> int:
+    for name in args.suites:
+        if name not in SUITES:
+            hint = suggestion(name, SUITES) or f" Use one of {', '.join(SUITES)}."
+            raise UsageError(f"There is no suite {brief(name)}.{hint}")
+    saved = report.read_saved(args.compare) if args.compare else None
+    if args.threads > (os.cpu_count() or 1):
+        raise UsageError(f"This machine has {os.cpu_count()} CPU(s); use no more --threads.")
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # Or transformers would download kernels.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler, which finds a CPU's peak memory.
+    import torch
+
+    on_gpu = torch.cuda.is_available() and args.suites != ["cpu"]
+    args.device = args.device or ("cuda" if on_gpu else "cpu")
+    if args.device == "cpu":
+        torch.set_num_threads(args.threads)
+        if args.backend == "triton":
+            os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
+    plan = [(name, suite, s) for name, suite in _suites(args) for s in _settings(args, name)]
+    document = report.machine(args.device) | {"peaks": {}, "results": [], "notes": []}
+    for name, suite, setting in plan:
+        say(f"{name}: {setting.model}, {_named(setting.dtype)} ...", aside=True)
+        _run_suite(name, suite, setting, args, document)
+    if saved:
+        report.compare(document, *saved)
+    document["notes"] = list(dict.fromkeys(document["notes"]))
+    print_json(document) if args.json else report.show(document)
+    return int(any(r["contender"] == "ours" and r["status"] != "ok" for r in document["results"]))
+
+
+def _suites(args: Namespace) -> list[tuple[str, Suite]]:
+    if args.csv:
+        from dsv3_tools.benchmarks.gemm import listed_gemms, read_gemms
+
+        if args.suites not in ([], ["gemm"]) or args.compile:
+            raise UsageError(
+                "--csv lists bare GEMMs; give it with no other suite and no --compile."
+            )
+        return [("gemm", partial(listed_gemms, read_gemms(args.csv)))]
+    usual = COMPILED_SUITES if args.compile else SUITES
+    names = args.suites or [name for name in usual if name != "cpu" or args.device == "cpu"]
+    if "cpu" in names and args.device != "cpu":
+        raise UsageError("The cpu suite runs on the CPU; run it alone, or with --device cpu.")
+    if args.compile and (plain := [name for name in names if name not in COMPILED_SUITES]):
+        raise UsageError(f"--compile is for {', '.join(COMPILED_SUITES)}, not for {plain[0]}.")
+    places = {name: SUITES[name].split(":") for name in names}
+    return [
+        (name, getattr(import_module(f"dsv3_tools.benchmarks.{module}"), function))
+        for name, (module, function) in places.items()
+    ]
+
+
+def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
+    import torch
+
+    from dsv3.backends import get_backend
+    from dsv3.parallel.launch import local_device
+    from dsv3_tools.benchmarks.cases import Setting
+
+    device, gpu = local_device(args.device), args.device == "cuda"
+    names = [args.model] if args.model else GPU_MODELS if gpu and not args.csv else []
+    models = {name: Config.load(name) for name in names} or {
+        "csv" if args.csv else "small": CPU_MODEL
+    }
+    usual = ["bfloat16"] if gpu else ["float32", "bfloat16"] if suite == "cpu" else ["float32"]
+    for name, config in models.items():
+        config = config.override(args.set)
+        if args.experts and args.experts < config.num_experts_per_tok:
+            least = config.num_experts_per_tok
+            raise UsageError(
+                f"Each token of {name} chooses {least} experts; hold at least that many."
+            )
+        setting = Setting(
+            model=" ".join([name, *args.set]),
+            config=config,
+            device=device,
+            dtype=torch.float32,
+            backend=get_backend(args.backend).on(device).name,
+            batch_size=args.batch_size or (1 if gpu else 4),
+            seq_len=args.seq_len or (4096 if gpu else 256),
+            routings=(args.routing,) if args.routing else ("even", "skewed"),
+            held=args.experts,
+            compile=args.compile,
+            seed=args.seed,
+        )
+        setting.require_room(setting.tokens * config.num_experts_per_tok * config.hidden_size)
+        for dtype in [args.dtype] if args.dtype else usual:
+            yield replace(setting, dtype=getattr(torch, dtype))
+
+
+def _run_suite(
+    name: str, suite: Suite, setting: "Setting", args: Namespace, document: dict[str, Any]
+) -> None:
+    import gc
+
+    import torch
+
+    from dsv3_tools.benchmarks.measure import measure, measure_peak
+
+    gc.collect()  # The last suite's model, which refers to itself.
+    torch.manual_seed(setting.seed)
+    about = {"suite": name, "model": setting.model, "backend": setting.backend}
+    about |= {"device": args.device, "threads": args.threads, "dtype": _named(setting.dtype)}
+    if setting.interpreted:
+        document["notes"].append("Interpreted kernels are checked, and never timed.")
+    try:
+        for case in suite(setting):
+            document["notes"] += case.notes
+            dtype = _named(case.dtype)
+            if dtype not in document["peaks"] and not setting.interpreted:
+                document["peaks"][dtype] = measure_peak(setting.device, case.dtype)
+            for row in measure(case, setting.device, 0 if setting.interpreted else args.repeats):
+                if row.get(rate := "tflops" if case.flops else "gb_per_s"):
+                    row["share_of_peak"] = row[rate] / document["peaks"][dtype][rate]
+                document["results"].append(about | {"dtype": dtype} | row)
+    except torch.OutOfMemoryError as error:  # The other suites and models may still fit.
+        failure = {"case": "the rest", "contender": "ours", "status": "failed"}
+        hint = f"out of memory; use fewer --experts or a shorter --seq-len. {error}"
+        document["results"].append(about | failure | {"message": hint[:300]})
+
+
+def _named(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,18 @@
+"""The suites of `dsv3 bench`.
+
+A suite is a function that takes a `cases.Setting` and yields `cases.Case`s, one at a time so that
+only one holds memory. To add one, write it and name it here.
+"""
+
+SUITES = {
+    "routing": "experts:routing",
+    "sort": "experts:sort_and_combine",
+    "gemm": "gemm:grouped_gemms",
+    "experts": "experts:expert_layer",
+    "attention": "models:attention",
+    "block": "models:block",
+    "step": "models:training_step",
+    "decode": "decoding:latent_attention",
+    "generate": "decoding:generation",
+    "cpu": "models:cpu",
+}

@@ -1,0 +1,98 @@
+"""What a suite is given, and what it gives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from dsv3.backends import Backend, get_backend
+from dsv3.config import Config
+from dsv3.parallel.capacity import require_room
+
+Run = Callable[[], Sequence[Tensor]]
+OURS, REFERENCE, CEILING = "ours", "eager", "torch.bmm"
+
+
+@dataclass
+class Case:
+    """One piece of work, and the ways to do it. Each returns the tensors that are to be checked.
+
+    `runs` holds OURS and REFERENCE. A CEILING does as much arithmetic, but has another result.
+    """
+
+    name: str
+    runs: dict[str, Run]
+    dtype: torch.dtype
+    flops: int = 0
+    bytes: int = 0  # The least that must be read and written, where that bounds the speed.
+    routed: bool = False  # Rounding may send a token to another expert, so rows are judged apart.
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Setting:
+    model: str
+    config: Config
+    device: torch.device
+    dtype: torch.dtype
+    backend: str  # Never "auto".
+    batch_size: int
+    seq_len: int
+    routings: tuple[str, ...]
+    held: int | None  # How many experts have weights; None for as many as fit easily.
+    compile: bool
+    seed: int
+
+    @property
+    def tokens(self) -> int:
+        return self.batch_size * self.seq_len
+
+    @property
+    def interpreted(self) -> bool:
+        return self.backend == "triton" and self.device.type == "cpu"
+
+    def backends(self) -> dict[str, Backend]:
+        """Ours, the reference, and the `torch` backend where that is a third."""
+        names = {OURS: self.backend, REFERENCE: "eager"}
+        names |= {"torch backend": "torch"} if self.backend == "triton" else {}
+        return {label: get_backend(name) for label, name in names.items()}
+
+    def one_rank(self) -> Config:
+        """The config with the experts that one rank would hold. They get every token's choices."""
+        c = self.config
+        room = 1.5e9 if self.device.type == "cuda" else 4e8
+        fitting = int(room // (3 * c.hidden_size * c.moe_intermediate_size)) // 8 * 8
+        held = self.held or min(c.n_routed_experts, max(fitting, c.num_experts_per_tok))
+        if held == c.n_routed_experts:
+            return c
+        return replace(c, n_routed_experts=held, n_group=1, topk_group=1)
+
+    def require_room(self, values: int) -> None:
+        fix = "Use fewer --experts, a shorter --seq-len or a smaller --model."
+        require_room(values * self.dtype.itemsize, self.device, "this benchmark", fix)
+
+    def random(self, *shape: int, std: float = 1.0) -> Tensor:
+        self.require_room(torch.Size(shape).numel())
+        return torch.empty(shape, device=self.device, dtype=self.dtype).normal_(std=std)
+
+    def choices(self, routing: str, experts: int) -> Tensor:
+        """[T, K]. `even` loads all experts alike; under `skewed` the n-th is 1/n as attractive."""
+        chosen = self.config.num_experts_per_tok
+        if routing == "even":
+            ids = torch.arange(self.tokens * chosen).view(-1, chosen) % experts
+            return ids[torch.randperm(self.tokens)].to(self.device)
+        appeal = 1 / (1 + torch.randperm(experts))
+        return appeal.expand(self.tokens, -1).multinomial(chosen).to(self.device)
+
+
+def with_gradients(forward: Callable[[], Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Run:
+    def run() -> list[Tensor]:
+        out = forward()
+        return [out.detach(), *torch.autograd.grad(out, inputs, grad)]
+
+    return run
+
+
+def without_gradients(forward: Callable[[], Tensor]) -> Run:
+    return torch.no_grad()(lambda: [forward()])

@@ -1,0 +1,140 @@
+"""Bare matrix products: an expert layer's six, or those in the CSV of `dsv3 layouts`."""
+
+import csv
+import io
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsv3.backends import products
+from dsv3.files import brief, file_error, read_text
+from dsv3_tools.benchmarks.cases import CEILING, OURS, REFERENCE, Case, Setting, without_gradients
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+
+def grouped_gemms(setting: Setting) -> Iterator[Case]:
+    c = setting.one_rank()
+    experts, rows = c.n_routed_experts, setting.tokens * c.num_experts_per_tok
+    widths = c.moe_intermediate_size, c.hidden_size
+    for routing in setting.routings:
+        sizes = setting.choices(routing, experts).flatten().bincount(minlength=experts).tolist()
+        for name, (n, k) in ("up", widths), ("down", widths[::-1]):
+            x, w, dy = (setting.random(*s) for s in ((rows, k), (experts, n, k), (rows, n)))
+            for step, a, b in ("forward", x, w.mT), ("dgrad", dy, w), ("wgrad", dy.T, x):
+                label = f"{name} {step}, {routing}, {experts} experts, {rows}×{n}×{k}"
+                yield _grouped(label, a, b, sizes, setting)
+
+
+def _grouped(name: str, a: Tensor, b: Tensor, sizes: list[int], setting: Setting) -> Case:
+    """[M, K] @ [E, K, N], or [N, M] @ [M, K] for a weight's gradient."""
+    offsets = torch.tensor(sizes, device=a.device).cumsum(0).int()
+    groups, each = len(sizes), sum(sizes) // len(sizes)
+
+    def loop() -> Tensor:
+        if b.ndim == 3:
+            return torch.cat([rows @ w for rows, w in zip(a.split(sizes), b, strict=True)])
+        return torch.stack([p @ q for p, q in zip(a.split(sizes, 1), b.split(sizes), strict=True)])
+
+    ours = _kernel if setting.backend == "triton" else products.grouped_mm
+    ways: dict[str, Callable[[], Tensor]] = {
+        OURS: partial(ours, a, b, offsets),
+        REFERENCE: loop,
+        "F.grouped_mm": partial(products.torch_grouped_mm, a, b, offsets),
+    }
+    if each:
+        even = [t[: groups * each].unflatten(0, (groups, each)) for t in _by_rows(a, b)]
+        ways[CEILING] = partial(
+            torch.bmm, *((even[0], b) if b.ndim == 3 else (even[0].mT, even[1]))
+        )
+    runs = {label: without_gradients(way) for label, way in ways.items()}
+    return Case(name, runs, a.dtype, flops=2 * a.numel() * b.shape[-1])
+
+
+def _by_rows(a: Tensor, b: Tensor) -> list[Tensor]:
+    return [a] if b.ndim == 3 else [a.T, b]
+
+
+def _kernel(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    from dsv3_kernels.gemm.product import grouped_mm_op
+    from dsv3_kernels.gemm.weight_grad import weight_grad_op
+
+    if b.ndim == 3:
+        return grouped_mm_op(a, b.mT, offsets)
+    return weight_grad_op(a.T, b, offsets, None, None)
+
+
+class Gemm(NamedTuple):
+    """A line of the CSV. Each operand has a size, and whether its columns are contiguous."""
+
+    name: str
+    dtype: str
+    operands: list[tuple[tuple[int, ...], bool]]
+    groups: list[int]
+
+
+def read_gemms(path: Path) -> list[Gemm]:
+    text = read_text(path).lstrip()
+    reader = csv.DictReader(io.StringIO(text), delimiter=max(",;\t", key=text[:30].count))
+    gemms = []
+    try:
+        reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or []]
+        if missing := [name for name in "mnk" if name not in reader.fieldnames]:
+            raise ValueError(f"it has no column {missing[0]}. Write it with `dsv3 layouts --csv`.")
+        for record in reader:
+            if line := {key: cell.strip() for key, cell in record.items() if key and cell}:
+                gemms.append(_gemm(line))
+    except (ValueError, csv.Error) as error:
+        raise file_error(path, str(error), reader.line_num) from None
+    if not gemms:
+        raise file_error(path, "it lists no matrix products.")
+    return gemms
+
+
+def _gemm(line: dict[str, str]) -> Gemm:
+    def numbers(column: str, default: str = "", single: bool = False) -> list[int]:
+        words = (line.get(column) or default).split()
+        if not all(w.isdecimal() and len(w) < 13 for w in words) or (single and len(words) != 1):
+            raise ValueError(f"{column} must be whole numbers, not {brief(line.get(column, ''))}.")
+        return [int(word) for word in words]
+
+    (m,), (n,), (k,) = (numbers(column, single=True) for column in "mnk")
+    (batch,), groups = numbers("batch", "1", single=True), numbers("group_sizes")
+    shapes: list[tuple[int, ...]] = [(batch, m, k), (batch, k, n)]
+    if groups and line.get("pass") == "wgrad":
+        shapes = [(m, sum(groups)), (sum(groups), n)]
+    elif groups:
+        shapes = [(sum(groups), k), (len(groups), k, n)]
+    elif batch == 1:
+        shapes = [(m, k), (k, n)]
+    by_columns = [numbers(f"{x}_stride", "1")[-1] != 1 for x in "ab"]
+    size = "×".join(map(str, (m, n, k)))
+    name = " ".join(filter(None, [line.get("example"), line.get("pass"), size]))
+    return Gemm(name, line.get("a_dtype", ""), list(zip(shapes, by_columns, strict=True)), groups)
+
+
+def listed_gemms(gemms: list[Gemm], setting: Setting) -> Iterator[Case]:
+    for gemm in gemms:
+        if not all(math.prod(shape) for shape, _ in gemm.operands):
+            continue
+        own = replace(setting, dtype=DTYPES.get(gemm.dtype, setting.dtype))
+        own.require_room(math.prod(gemm.operands[0][0][:-1]) * gemm.operands[1][0][-1])
+        a, b = (
+            own.random(*shape[:-2], shape[-1], shape[-2]).mT if by_columns else own.random(*shape)
+            for shape, by_columns in gemm.operands
+        )
+        if gemm.groups:
+            case = _grouped(gemm.name, a, b, gemm.groups, own)
+        else:
+            ways = {OURS: products.mm if a.ndim == 2 else torch.bmm, REFERENCE: torch.matmul}
+            runs = {label: without_gradients(partial(way, a, b)) for label, way in ways.items()}
+            case = Case(gemm.name, runs, own.dtype, flops=2 * a.numel() * b.shape[-1])
+        if gemm.dtype and gemm.dtype not in DTYPES:
+            case.notes.append(f"Products in {brief(gemm.dtype)} were run in {own.dtype}.")
+        yield case
