@@ -1,7 +1,7 @@
 """Every private name of torch that the package uses. Look here first when torch is upgraded."""
 
-from contextlib import AbstractContextManager
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from itertools import accumulate
 from types import SimpleNamespace
@@ -59,8 +59,6 @@ def is_watched() -> bool:
 
 def lower_right_mask(queries: int, keys: int) -> torch.Tensor:
     """`causal_lower_right`, whose tensor subclass can't be made under a dispatch mode."""
-    if torch.compiler.is_compiling():
-        return causal_lower_right(queries, keys)
     with _disable_current_modes():
         return causal_lower_right(queries, keys)
 
@@ -187,4 +185,6 @@ def peak_cpu_bytes(run: Callable[[], object]) -> int:
         run()
     assert profile.kineto_results
     events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
-    return max(accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0))
+    return max(
+        accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0)
+    )

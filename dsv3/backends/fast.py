@@ -62,6 +62,8 @@ class TorchBackend(Backend):
         return torch.cat([plain, turned.type_as(x)], -1)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        if torch.compiler.is_compiling() and q.shape[1] != k.shape[1]:
+            return attend_after_prefix(q, k, v, scale)
         if not q.is_cpu or torch.compiler.is_compiling() or _autocast(q):
             return super().attend(q, k, v, scale)
         return BlockedAttention.apply(q, k, v, scale)
@@ -98,6 +100,11 @@ class TorchBackend(Backend):
         scale = weights.where(experts >= 0, 0).reshape(-1, 1).index_select(0, order.pairs[:pairs])
         hidden = gradients.SwiGLU.apply(project(rows, gate), project(rows, up), scale)
         return self.combine(project(hidden, down), order)[:tokens]
+
+
+def attend_after_prefix(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Stands apart so that a compiler can take it as a whole: it can't follow the mask's making."""
+    return Backend().attend(q, k, v, scale)
 
 
 def _round_up_groups(

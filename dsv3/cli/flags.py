@@ -72,6 +72,8 @@ def add_layout_flags(parser: ArgumentParser) -> None:
     add("--schedule", choices=SCHEDULES, help="of the pipeline (default: 1f1b)")
     add("--split", type=whole_numbers, metavar="N,N", help="layers a stage (default: equal cost)")
     add("--recompute", choices=RECOMPUTE, help="what backward works out again (default: none)")
+    if parser.prog.split()[-1] in ("train", "verify"):
+        add("--compile", action=BooleanOptionalAction, help="run the blocks through torch.compile")
 
 
 def add_rank_flags(parser: ArgumentParser) -> None:

@@ -100,7 +100,20 @@ class Exchange:
 def exchange(x: Tensor, forward: Keep, backward: Keep) -> Tensor:
     if forward.axis.size == 1 or not (x.requires_grad and torch.is_grad_enabled()):
         return forward(x)
+    if torch.compiler.is_compiling():  # The compiler places the waits itself.
+        return _Both.apply(x, forward, backward)
     return Exchange(x, forward, backward).wait()
+
+
+class _Both(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Keep, backward: Keep) -> Tensor:
+        ctx.step = backward
+        return forward(x).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.step(grad), None, None
 
 
 class _Start(torch.autograd.Function):
@@ -116,7 +129,7 @@ class _Start(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor, None, None]:
-        if isinstance(ctx.step, _Collective) and not torch.compiler.is_compiling():
+        if isinstance(ctx.step, _Collective):
             ctx.step.axis.backlog.run()
         return ctx.step.settle(grad), None, None
 

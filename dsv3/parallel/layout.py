@@ -26,6 +26,7 @@ class Layout:
     zero: int = 0
     schedule: str = "1f1b"
     recompute: str = "none"
+    compile: bool = False
     split: tuple[int, ...] | None = None  # Layers in each stage; None balances their cost.
 
     def __post_init__(self) -> None:

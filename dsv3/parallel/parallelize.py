@@ -9,13 +9,14 @@ from dsv3.errors import UsageError
 from dsv3.model.first_weights import fill_first_weights
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel import launch
+from dsv3.parallel.compiled import compile_blocks
 from dsv3.parallel.context import shard_context
 from dsv3.parallel.experts import shard_experts
 from dsv3.parallel.forward import whole_logits
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.mesh import Mesh
 from dsv3.parallel.pieces import pieces
-from dsv3.parallel.recompute import recompute
+from dsv3.parallel.recompute import recompute_blocks, recompute_steps
 from dsv3.parallel.shards import compute_on_shards
 from dsv3.parallel.stages import keep_stages, plan_stages
 from dsv3.parallel.state import Parallel
@@ -69,8 +70,12 @@ def shard(model: DeepseekV3, layout: Layout, device: torch.device) -> None:
         compute_on_shards(model, parallel)
         model.forward = partial(whole_logits, model, parallel)  # type: ignore[method-assign]
     _tie(model)
-    for block in model.model.layers.values():
-        recompute(block, layout.recompute)
+    if layout.recompute == "selective":
+        recompute_steps(model.model.layers.values(), layout.compile)
+    if layout.compile:
+        compile_blocks(model, parallel, device)
+    if layout.recompute == "full":
+        recompute_blocks(model.model.layers.values())
     if zero3:
         shard_everything(model, parallel)
 

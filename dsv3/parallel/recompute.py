@@ -1,6 +1,6 @@
 """Trading time for memory: redoing a whole layer in backward, or only its cheap steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,16 +17,25 @@ from dsv3.model.layers import MLP, RMSNorm
 CHEAP_STEPS = {RMSNorm: ["forward"], Attention: ["queries", "keys_values"], MLP: ["activation"]}
 
 
-def recompute(block: nn.Module, mode: str) -> None:
-    if mode == "full":
-        redo = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
-        block.forward = redo
-    elif mode == "selective":
+def recompute_blocks(blocks: Iterable[nn.Module]) -> None:
+    for block in blocks:
+        block.forward = partial(_redone, block.forward)
+
+
+def recompute_steps(blocks: Iterable[nn.Module], compiled: bool) -> None:
+    """A compiler needs no recipes: it redoes what is checkpointed, the step's result included."""
+    for block in blocks:
         recipes = _Recipes()
+        wrapper = _redone if compiled else recipes.record
         for module in block.modules():
             for name in CHEAP_STEPS.get(type(module), []):
-                setattr(module, name, partial(recipes.record, getattr(module, name)))
-        block.forward = partial(recipes.run, block.forward)
+                setattr(module, name, partial(wrapper, getattr(module, name)))
+        if not compiled:
+            block.forward = partial(recipes.run, block.forward)
+
+
+def _redone(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(step, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
 
 class _Recipes:

@@ -5,10 +5,11 @@ An entry in a module's `__dict__` hides the parameter of the same name from `sel
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -26,12 +27,14 @@ def compute_on_shards(model: nn.Module, parallel: Parallel) -> None:
                 setattr(module, name, distribute(weight, parallel.mesh.dense["tp"]))
         if names:
             axis = parallel.gradient_axis(f"{prefix}.{names[0]}", getattr(module, names[0]))
-            module.forward = partial(_on_shards, module, names, Sum(axis), module.forward)
+            vars(module)["gradient_axes"] = dict.fromkeys(names, axis)
+            module.forward = partial(_on_shards, module, module.forward)
 
 
 @contextmanager
 def shadowing(stand_ins: Iterable[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
     stand_ins = list(stand_ins)
+    hidden = [(m, name, vars(m)[name]) for m, name, _ in stand_ins if name in vars(m)]
     try:
         for module, name, tensor in stand_ins:
             vars(module)[name] = tensor
@@ -39,15 +42,22 @@ def shadowing(stand_ins: Iterable[tuple[nn.Module, str, Tensor]]) -> Iterator[No
     finally:
         for module, name, _ in stand_ins:
             vars(module).pop(name, None)
+        for module, name, tensor in hidden:
+            vars(module)[name] = tensor
 
 
-def _on_shards(
-    module: nn.Module, names: list[str], total: Sum, forward: Callable[..., Any], *args: Any
-) -> Any:
+def on_local_weights(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
     # A `Trainer` has put its own stand-ins there, and reduces their gradients in buckets.
-    weights = {name: w for name in names if isinstance(w := getattr(module, name), DTensor)}
-    if not weights:
+    return shadowing(
+        (module, name, exchange(weight.to_local(), Keep(axis), Sum(axis)))
+        for module in modules
+        for name, axis in vars(module).get("gradient_axes", {}).items()
+        if isinstance(weight := getattr(module, name), DTensor)
+    )
+
+
+def _on_shards(module: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
+    if torch.compiler.is_compiling():  # The weights were unwrapped before the graph began.
         return forward(*args)
-    keep = Keep(total.axis)
-    with shadowing((module, n, exchange(w.to_local(), keep, total)) for n, w in weights.items()):
+    with on_local_weights([module]):
         return forward(*args)
