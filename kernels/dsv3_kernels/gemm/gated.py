@@ -150,7 +150,8 @@ def expert_down_grad_op(
         def roomy(tile: Tile) -> Tile:
             """This epilogue needs all the registers that a thread can have."""
             residents = min(tile.residents, 8 // tile.warps)
-            return tile._replace(slice=GATED_SLICE, residents=residents).fitted(n, k)
+            width = tile.n if tile.tma or tile.warps == 8 else min(tile.n, 64)
+            return tile._replace(n=width, slice=GATED_SLICE, residents=residents).fitted(n, k)
 
         tiles = [roomy(t) for t in candidates(target, [grad, down, g, u], rows / experts)]
         key = "expert_down_grad", grad.dtype, down.shape, is_transposed(down)

@@ -67,7 +67,7 @@ MANY = {
 SOME = [Tile(64, 128, 64, 4, 3, residents=2)]
 FEW = [Tile(16, 64, 128, 4, 3, residents=2)]
 SHORT = [Tile(64, 128, 32, 4, 3, residents=3)]  # For a weight gradient, which sums over the rows.
-GENERAL = [Tile(64, 64, 32, 8, 2, residents=2)]  # For float32, and for odd sizes and strides.
+GENERAL = [Tile(64, 64, 32, 8, 2)]  # For float32, and for odd sizes and strides.
 INTERPRETED = [Tile(256, 256, 128, 4, 1)]
 
 
