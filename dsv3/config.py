@@ -63,7 +63,7 @@ class Yarn:
 
 @dataclass(frozen=True)
 class Config:
-    """The defaults are the `tiny` preset, which trains on a laptop's CPU."""
+    """The default sizes are those of the `tiny` preset, which trains on a laptop's CPU."""
 
     vocab_size: int = 256
     hidden_size: int = 128

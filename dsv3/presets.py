@@ -103,7 +103,9 @@ MOONLIGHT = DEEPSEEK_V2_LITE | {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": {},  # The defaults of Config.
+    # Config's defaults, but for the balance loss: in a run of a few hundred steps at a high
+    # learning rate, the bias moves too slowly to spread the tokens by itself.
+    "tiny": {"aux_loss_alpha": 0.02},
     "deepseek-v2-lite": DEEPSEEK_V2_LITE,
     "moonlight": MOONLIGHT,
     "deepseek-v3": DEEPSEEK_V3,

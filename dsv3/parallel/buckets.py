@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from dsv3.parallel.state import Parallel
-from dsv3.torch_private import foreach_copy, local
+from dsv3.torch_private import all_gather, foreach_copy, local, reduce_scatter
 
 ALIGNMENT = 64  # Elements. Kernels want each weight and gradient to start on a whole cache line.
 
@@ -72,10 +72,9 @@ class Bucket:
                 master.values = view
 
     def _views(self, flat: Tensor) -> list[Tensor]:
-        # `.data` gives each its own version counter: writing one must not outdate the others.
         shapes = [local(master.parameter).shape for master in self.masters]
         pairs = zip(self.starts, shapes, strict=True)
-        return [flat[at : at + shape.numel()].view(shape).data for at, shape in pairs]
+        return [flat[at : at + shape.numel()].view(shape) for at, shape in pairs]
 
     def own(self, shards: list[Tensor]) -> list[Tensor]:
         """The part of each of `shards` that its master stands for."""
@@ -97,9 +96,7 @@ class Bucket:
             return
         self.started, flat, group = True, self.gradient, self.axis.group
         if self.sliced:
-            self.work = dist.reduce_scatter_tensor(
-                flat[self.span], flat, group=group, async_op=True
-            )
+            self.work = reduce_scatter(flat[self.span], flat, group=group, async_op=True)
         else:
             self.work = dist.all_reduce(flat, group=group, async_op=True)
 
@@ -115,7 +112,7 @@ class Bucket:
             foreach_copy(self.published, [master.values for master in self.masters])
         if self.sliced:
             flat, group = self.weight, self.axis.group
-            self.work = dist.all_gather_into_tensor(flat, flat[self.span], group, async_op=True)
+            self.work = all_gather(flat, flat[self.span], group, async_op=True)
 
     def wait(self) -> None:
         if self.work:

@@ -1,5 +1,6 @@
 """ZeRO-3, by `fully_shard`: float32 shards, gathered for one layer at a time."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,6 +18,8 @@ from dsv3.torch_private import local
 
 
 def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
+    # Layers return their routing as views. The warning is about changing those in place.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     mesh = parallel.mesh
     policy = MixedPrecisionPolicy(parallel.dtype, torch.float32, cast_forward_inputs=False)
 

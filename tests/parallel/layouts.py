@@ -32,10 +32,10 @@ IDLE_EXPERT = 5
 _references = {}
 
 
-def awkward_model(backend="torch", layout=None, **fields):
-    config = Config(**AWKWARD | fields)
+def awkward_model(backend="torch", layout=None, dtype=torch.float32, **fields):
+    """One of its experts never gets a token."""
     with torch.device("meta" if layout else "cpu"):
-        model = DeepseekV3(config, backend, seed=7)
+        model = DeepseekV3(Config(**AWKWARD | fields), backend, seed=7).to(dtype)
     if layout:
         parallelize(model, layout, device="cpu")
     for bias in model.buffers():
@@ -61,11 +61,8 @@ def trainer_for(case):
         case.pop("model", {}),
     )
     dtype, batch = getattr(torch, case.pop("dtype", "float32")), case.pop("batch", 8)
-    with torch.device("meta"):
-        model = DeepseekV3(Config(**AWKWARD | fields), backend, seed=7)
-    parallelize(model.to(dtype) if case.get("zero") == 3 else model, Layout(**case), device="cpu")
-    for bias in model.buffers():
-        bias[IDLE_EXPERT] = -4
+    layout = Layout(**case)
+    model = awkward_model(backend, layout, dtype if layout.zero == 3 else torch.float32, **fields)
     return Trainer(model, lr=LR, micro_batch_size=micro, dtype=dtype), batch, fields
 
 
