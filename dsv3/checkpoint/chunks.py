@@ -10,7 +10,7 @@ import os
 import pickle
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -146,7 +146,7 @@ class _SummedFile(io.BufferedWriter):
     def close(self) -> None:
         if self.closed:
             return
-        with self.raw:
+        with closing(self.raw):
             if self.error:
                 raise self.error
             super().flush()

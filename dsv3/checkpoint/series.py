@@ -95,11 +95,13 @@ class Series:
             self._write(own, position, companions)
             return
         own = [chunk._replace(tensor=chunk.tensor.to("cpu", copy=True)) for chunk in own]
-        self.saving = saving = Future()
+        saving: Future[None] = Future()
+        self.saving = saving
 
         def write() -> None:
             try:
-                saving.set_result(self._write(own, position, companions))  # type: ignore[func-returns-value]
+                self._write(own, position, companions)
+                saving.set_result(None)
             except Exception as error:
                 saving.set_exception(error)
 

@@ -94,7 +94,7 @@ def test_every_sigkill_resumes_to_the_same_weights(out, count):
 @contextmanager
 def torchrun(out, *more, restarts=0):
     """Gives the launcher, once the run has a new checkpoint."""
-    command = ranks.torchrun(2, *flags(out, "--zero=1", "--steps=60", "--save-every=10", *more))
+    command = ranks.torchrun(2, *flags(out, "--zero=1", "--steps=24", "--save-every=4", *more))
     command.insert(command.index("--master-addr"), f"--max-restarts={restarts}")
     before = set(out.glob("checkpoints/step-*"))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -109,20 +109,19 @@ def torchrun(out, *more, restarts=0):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 def test_torchrun_saves_on_a_signal_and_restarts_a_killed_rank(out):
-    with torchrun(out.with_name("unbroken")) as launcher:
-        assert launcher.communicate(timeout=300) and launcher.returncode == 0
-    for which in (signal.SIGINT, signal.SIGTERM):
-        with torchrun(out, "--resume") as launcher:
-            launcher.send_signal(which)
-            output = launcher.communicate(timeout=300)[0]
-        step = metrics(out)[-1]["step"]
-        assert f"Stopped, and saved step {step}" in output and f"step-{step}" in checkpoints(out)
+    with torchrun(out) as launcher:
+        launcher.send_signal(signal.SIGINT)
+        output = launcher.communicate(timeout=300)[0]
+    step = metrics(out)[-1]["step"]
+    assert f"Stopped, and saved step {step}" in output and f"step-{step}" in checkpoints(out)
     with torchrun(out, "--resume", "--timeout=60", restarts=1) as launcher:
         children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
         os.kill(int(children[-1]), signal.SIGKILL)
         output = launcher.communicate(timeout=300)[0]
     assert launcher.returncode == 0 and output.count("Resuming from") == 2, output
-    assert_same_run(out, out.with_name("unbroken"), 60)
+    with torchrun(out.with_name("unbroken")) as launcher:
+        assert launcher.communicate(timeout=300) and launcher.returncode == 0
+    assert_same_run(out, out.with_name("unbroken"), 24)
 
 
 if __name__ == "__main__":

@@ -24,12 +24,19 @@ from tests.checkpoint.runs import (
 from tests.checkpoint.test_damage import file_size_limit, flip
 from tests.ranks import on_ranks
 
-FLOAT32 = ["--ep=2", "--tp=2 --sp --zero=1", "--tp=2 --ep=2 --zero=3", "--pp=2 --zero=1"]
-BFLOAT16 = [
+# The float32 layouts come first.
+QUICK = ["--pp=2 --ep=2", "--tp=2 --sp --zero=1", "--dtype=bfloat16 --zero=3"]
+MORE = [
+    "--ep=2",
+    "--tp=2 --ep=2 --zero=3",
+    "--pp=2 --zero=1",
     "--dtype=bfloat16 --ep=2 --zero=1",
-    "--dtype=bfloat16 --zero=3",
     "--dtype=bfloat16 --pp=2 --ep=2 --set=tie_word_embeddings=true",
 ]
+
+
+def in_float32(layouts):
+    return [layout for layout in layouts if "bfloat16" not in layout]
 
 
 def _copy(source, target):
@@ -39,48 +46,45 @@ def _copy(source, target):
     return target
 
 
-def _on_rank(folder):
+def _on_rank(folder, layouts):
     folder, rank, seen = Path(folder), dist.get_rank(), {}
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(dist.get_world_size()))
-    for number, layout in enumerate(FLOAT32 + BFLOAT16):
+    for number, layout in enumerate(layouts):
         train(folder / f"{number}", *layout.split())
         train(_copy(folder / f"{number}", folder / f"{number}-same"), "--resume", *layout.split())
-    for number, source in enumerate(["alone", 0, 1, 2]):
-        train(
-            _copy(folder / f"{source}", folder / f"{number}-other"),
-            "--resume",
-            *FLOAT32[number].split(),
-        )
+    for number, layout in enumerate(in_float32(layouts)):
+        source = folder / (f"{number - 1}" if number else "alone")
+        train(_copy(source, folder / f"{number}-other"), "--resume", *layout.split())
 
     groups = dist.get_pg_count()
-    out, layout = folder / "troubled", FLOAT32[0]
+    out, layout = folder / "troubled", layouts[0].split()
     with signal_after_step(1) if rank == 3 else nullcontext():
-        seen["status"] = train(out, layout)
+        seen["status"] = train(out, *layout)
     with file_size_limit(1000) if rank == 2 else nullcontext():
         try:
-            train(out, layout, "--resume", "--steps=9")
+            train(out, *layout, "--resume", "--steps=9")
         except UsageError as error:
             seen["full"] = [str(error), checkpoints(out) if rank == 0 else None]
     dist.barrier()
     with signal_after_step(2):
-        train(out, layout, "--resume")
+        train(out, *layout, "--resume")
     if rank == 0:
         flip(out / "checkpoints/step-3/__1_0.distcp")
     dist.barrier()
     with warnings.catch_warnings(record=True, action="always") as caught:
-        train(out, layout, "--resume")
+        train(out, *layout, "--resume")
     return seen | {
         "warned": [str(w.message) for w in caught],
         "groups": dist.get_pg_count() - groups,
     }
 
 
-@pytest.fixture(scope="module")
-def launch(unbroken, tmp_path_factory):
+@pytest.fixture(scope="module", params=[QUICK, pytest.param(MORE, marks=pytest.mark.slow)])
+def launch(unbroken, tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("sharded")
     write_tokens(folder)
     shutil.copytree(unbroken, folder / "alone")
-    return folder, on_ranks(4, _on_rank, str(folder))
+    return folder, on_ranks(4, _on_rank, str(folder), request.param), request.param
 
 
 def assert_equal_to_rounding(ours, theirs):
@@ -91,24 +95,26 @@ def assert_equal_to_rounding(ours, theirs):
         assert (found[name] - expected[name]).norm() <= 1e-4 * expected[name].norm(), name
 
 
-@pytest.mark.parametrize("layout", FLOAT32 + BFLOAT16)
-def test_same_layout_resumes_bit_for_bit(launch, layout, tmp_path):
-    folder, number = launch[0], (FLOAT32 + BFLOAT16).index(layout)
-    assert_same_run(folder / f"{number}-same", folder / f"{number}")
-    convert(folder / f"{number}", tmp_path, torch.float32 if layout in FLOAT32 else torch.bfloat16)
-    assert not differing(tensors_in(tmp_path), tensors_in(folder / f"{number}/model"))
+def test_same_layout_resumes_bit_for_bit(launch, tmp_path):
+    folder, _, layouts = launch
+    for number, layout in enumerate(layouts):
+        run, converted = folder / f"{number}", tmp_path / f"{number}"
+        assert_same_run(folder / f"{number}-same", run)
+        convert(run, converted, torch.bfloat16 if "bfloat16" in layout else torch.float32)
+        assert not differing(tensors_in(converted), tensors_in(run / "model")), layout
 
 
-@pytest.mark.parametrize("layout", FLOAT32)
-def test_other_layout_and_world_size_resume_to_rounding(launch, unbroken, layout, out):
-    folder, number = launch[0], FLOAT32.index(layout)
-    assert_equal_to_rounding(folder / f"{number}-other", unbroken)
-    train(copy_at_step_2(folder / f"{number}", out), "--resume")
-    assert_equal_to_rounding(out, unbroken)
+def test_other_layout_and_world_size_resume_to_rounding(launch, unbroken, out):
+    folder, _, layouts = launch
+    for number in range(len(in_float32(layouts))):
+        assert_equal_to_rounding(folder / f"{number}-other", unbroken)
+        alone = copy_at_step_2(folder / f"{number}", out.with_name(f"{number}"))
+        train(alone, "--resume")
+        assert_equal_to_rounding(alone, unbroken)
 
 
 def test_signal_full_disk_and_damage_on_one_rank_reach_all(launch):
-    folder, seen = launch
+    folder, seen, _ = launch
     assert seen[0]["full"][1] == ["step-1"]
     for rank in seen:
         assert rank["status"] == 143 and "File too large" in rank["full"][0]
