@@ -1,5 +1,8 @@
 """SwiGLU in one pass each way, keeping only its inputs. The expert GEMMs share its equations."""
 
+# Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
+# mypy: allow-untyped-defs
+
 from typing import Any
 
 import triton

@@ -1,5 +1,8 @@
 """Device helpers for the memory-bound kernels. Offsets are 64-bit: V3's pass 2³¹."""
 
+# Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -3,6 +3,9 @@
 Both read at random and write in order, so each element has one writer and no sum uses atomics.
 """
 
+# Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
+# mypy: allow-untyped-defs
+
 from typing import Any
 
 import triton

@@ -1,5 +1,8 @@
 """RMSNorm in one pass each way, keeping only its input and 1 / rms."""
 
+# Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
+# mypy: allow-untyped-defs
+
 from typing import Any
 
 import torch

@@ -1,5 +1,8 @@
 """The rotary embedding in one pass, with no split or concatenation. Backward turns it back."""
 
+# Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
+# mypy: allow-untyped-defs
+
 from typing import Any
 
 import triton

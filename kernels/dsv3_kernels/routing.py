@@ -1,5 +1,8 @@
 """Scores, bias, group limit, top-k and normalisation in one kernel, and its backward in another."""
 
+# Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
+# mypy: allow-untyped-defs
+
 from typing import Any
 
 import torch

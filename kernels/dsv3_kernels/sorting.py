@@ -1,5 +1,8 @@
 """A stable counting sort in two launches: each program counts its run of pairs, then places it."""
 
+# Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

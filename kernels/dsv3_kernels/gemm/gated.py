@@ -3,6 +3,9 @@
 The rows of their outputs past the last offset are left unwritten; no kernel reads them.
 """
 
+# Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
+# mypy: allow-untyped-defs
+
 from functools import partial
 
 import torch

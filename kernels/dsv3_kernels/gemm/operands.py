@@ -6,6 +6,9 @@ device need an allocator, which Triton keeps in a context variable that autograd
 Rows get ragged descriptors, with which the hardware clips a block at its group's end.
 """
 
+# Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
+# mypy: allow-untyped-defs
+
 from typing import Any
 
 import triton
@@ -48,7 +51,8 @@ def select(x, first, count, ROWS: tl.constexpr):
         rows = first + tl.arange(0, ROWS)
         if len(x) == 4:
             rows = tl.load(x[3] + rows, live, 0)
-        block = (x[0] + rows.to(tl.int64) * x[1], live, tl.cast(x[2], tl.int64))
+        starts = x[0] + rows.to(tl.int64) * x[1]
+        block = (starts, live, tl.cast(x[2], tl.int64))  # type: ignore[assignment]
     return block
 
 

@@ -1,5 +1,8 @@
 """out[rows of e] = x[rows of e] @ w[e].T: the forward GEMM, and with w.mT the input gradient."""
 
+# Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -3,6 +3,9 @@
 Each program builds the table of tiles from the offsets, in its registers, and so saves a launch.
 """
 
+# Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

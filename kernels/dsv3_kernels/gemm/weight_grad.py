@@ -3,6 +3,9 @@
 One program sums all the rows of a tile, so the result has the same bits on every run.
 """
 
+# Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl
