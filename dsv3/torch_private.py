@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from functools import cache
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
@@ -89,6 +90,7 @@ def is_phantom() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+@cache
 def op_name(op: Any) -> str:
     """As in "aten::mm", without the overload."""
     return op._schema.name

@@ -41,7 +41,7 @@ def collective_of(op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> 
         return None
     # The forms that work in place take their output first.
     output, source = args[:2] if op.namespace == "c10d" else (result, args[0])
-    whole = list(tensors_in(source if kind in ("reduce_scatter", "all_to_all") else output))
+    whole = tensors_in(source if kind in ("reduce_scatter", "all_to_all") else output)
     details: dict[str, Any] = {}
     if kind == "all_to_all":
         details["received_bytes"] = sum(t.nbytes for t in tensors_in(output))

@@ -1,8 +1,10 @@
 """Estimating a step's time, from the operations that one layer of each kind runs."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.pipeline import SPLIT_BACKWARD
 from dsv3.parallel.stages import Stage
+from dsv3.parallel.state import compute_dtype
 from dsv3.planning.collectives import collective_of
 from dsv3.planning.gpus import Gpu
 from dsv3.planning.ledger import Ledger, Span, in_turn
@@ -24,7 +27,7 @@ from dsv3.torch_private import op_name
 Seconds = Counter[str]  # By "compute", "traffic_in_node", "traffic_between_nodes" and "bubble".
 PARTS = "forward", "backward", "weights"
 FLOAT32_SLOWDOWN = 16  # Without tensor cores.
-FREE = ("empty", "wait_tensor", "_unsafe_view")  # Ops with these in their names touch no memory.
+FREE = re.compile("empty|wait_tensor|_unsafe_view")  # Operations that touch no memory.
 LOOKUPS = ("aten::embedding", "aten::index", "aten::index_select", "aten::gather")
 
 
@@ -45,13 +48,13 @@ def traffic(op: str, size: float, ranks: Sequence[int], gpu: Gpu) -> Any:
 class Meter(Ledger):
     """Each operation takes as long as its FLOPs or its bytes need, whichever is longer."""
 
-    def __init__(self, model: DeepseekV3, gpu: Gpu, seconds: dict[tuple[str, int], Any]) -> None:
+    def __init__(self, gpu: Gpu, seconds: dict[tuple[str, int], Any], model: DeepseekV3) -> None:
         super().__init__(model)
-        self.gpu, self.seconds = gpu, seconds
+        self.gpu, self.seconds, self.dtype = gpu, seconds, compute_dtype(model)
 
     def saw(self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
         super().saw(op, args, kwargs, result)
-        if op.is_view or any(word in op_name(op) for word in FREE):
+        if op.is_view or FREE.search(op_name(op)):
             return
         seconds = self.seconds[self.parts[-1].name, self.segment.layer]
         if collective := collective_of(op, args, kwargs, result):
@@ -59,14 +62,12 @@ class Meter(Ledger):
                 ranks = dist.get_process_group_ranks(collective.group)
                 seconds.update(traffic(collective.op, collective.bytes, ranks, self.gpu))
             return
-        tensors = list(tensors_in((result, result) if op_name(op) in LOOKUPS else (args, result)))
+        tensors = tensors_in((result, result) if op_name(op) in LOOKUPS else (args, result))
         moved = sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)
         flops = sum(p.flops for p in products_of(op, args, result))
         flops += attention_flops(op, args, kwargs)
         flops *= FLOAT32_SLOWDOWN if self.dtype == torch.float32 else 1
         seconds["compute"] += max(flops / self.gpu.tflops / 1e12, moved / self.gpu.bandwidth / 1e9)
-
-    dtype = torch.bfloat16
 
 
 class Profile:
@@ -86,12 +87,7 @@ class Profile:
         short = replace(job, config=config, layout=layout)
         short = replace(short, batch_size=(layout.dp or 1) * job.micro_batch_size)
         self.seconds: dict[tuple[str, int], Any] = defaultdict(Counter)
-
-        def meter(model: DeepseekV3) -> Meter:
-            made = Meter(model, gpu, self.seconds)
-            made.dtype = job.dtype
-            return made
-
+        meter = partial(Meter, gpu, self.seconds)
         static, parts, self.hidden = observe(short, 0, meter, split=True)
         self.elements = Counter[tuple[int, str]]()
         for (layer, what, kind), size in static.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -67,15 +67,15 @@ class Hollow(Watcher):
         super().__init__()
         self.values = Values()
         self.arrivals: Tensor | None = None  # The answer to an all-to-all of counts.
-        self.shapes: dict[Any, Any] = {}
 
     def run(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        name, inputs = op_name(op), list(tensors_in((args, kwargs)))
-        to_host = getattr(kwargs.get("device"), "type", None) == "cpu"
+        name = op_name(op)
         if name == "_c10d_functional::wait_tensor":
             return args[0]
         if op.is_view:
             return op(*args, **kwargs)
+        inputs = tensors_in(*args, kwargs)
+        to_host = getattr(kwargs.get("device"), "type", None) == "cpu"
         if to_host and not inputs and _is_buffer(name, args, kwargs):
             kwargs = kwargs | {"device": META}
         elif not any(t.is_meta for t in inputs) and kwargs.get("device") != META:
@@ -98,28 +98,27 @@ class Hollow(Watcher):
         return result
 
     def _shaped(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Most of torch's shape rules are slow Python, and layers repeat: ask each question once."""
+        """Most shape rules are slow Python, and layers repeat: ask each question once."""
         if op_name(op) == "aten::_grouped_mm":  # torch's rule knows bfloat16 only.
             a, b, offsets = args[:3]
             return a.new_empty(*(offsets.shape if b.ndim == 2 else ()), len(a), b.shape[-1])
         if "c10d" in op.namespace or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
-        question = op, _signature(args), _signature(tuple(kwargs.items()))
-        if (answer := self.shapes.get(question)) is not None:
-            return args[0] if answer == "in place" else _make(answer)
+        if known := _answer_to(op, _signature(args), _signature(tuple(kwargs.items()))):
+            return args[0] if known[0] == "in place" else _make(known[0])
         result = op(*args, **kwargs)
         if args and result is args[0]:
-            self.shapes[question] = "in place"
+            known.append("in place")
         elif isinstance(result, Tensor | tuple) and not op_writes(op):
-            held = {t.untyped_storage() for t in tensors_in((args, kwargs))}
+            held = {t.untyped_storage() for t in tensors_in(*args, kwargs)}
             if not any(t.untyped_storage() in held for t in tensors_in(result)):
-                self.shapes[question] = _signature(result)
+                known.append(_signature(result))
         return result
 
     def _follow(self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
         """Whole numbers that follow from known ones are known."""
         name, values = op_name(op), self.values
-        results = list(tensors_in(result))
+        results = tensors_in(result)
         if all(t.is_floating_point() or t.is_complex() for t in results):
             return
         if name == "dsv3::sort_place" and values.known(args[0]):
@@ -130,9 +129,15 @@ class Hollow(Watcher):
         elif op.namespace == "aten" and (_reads_nothing(name) or values.known(args, kwargs)):
             real = values.call(op, args, kwargs)
             for position, tensor in enumerate(results):
-                values.set(tensor, partial(lambda n: list(tensors_in(real()))[n], position))
+                values.set(tensor, partial(lambda n: tensors_in(real())[n], position))
         elif op_writes(op):
             values.forget(results[0])
+
+
+@lru_cache(maxsize=2**15)
+def _answer_to(*question: Any) -> list[Any]:
+    """Empty until the question has been answered."""
+    return []
 
 
 def _is_buffer(name: str, args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -150,7 +155,7 @@ def _reads_nothing(name: str) -> bool:
 def _signature(value: Any) -> Any:
     if isinstance(value, Tensor):
         return Tensor, value.shape, value.stride(), value.dtype
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple, *map(_signature, value)
     return type(value), value
 

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from dsv3.model.moe import Experts, MoE
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.stages import Stage
 from dsv3.parallel.state import parallel_of
@@ -47,7 +48,7 @@ class Allocation:
 
 @dataclass
 class Segment:
-    """A layer's share of one part. The embedding is layer -1, and all after the layers is one more."""
+    """A layer's share of a part. The embedding is layer -1; all after the layers is one more."""
 
     layer: int
     changes: list[tuple[Allocation, int]] = field(default_factory=list)
@@ -68,6 +69,7 @@ class Ledger(Watcher):
         self.model, self.sites, self.parallel = model, Sites(model), parallel_of(model)
         self.parts: list[Part] = []
         self.live: dict[int, tuple[Allocation, Any]] = {}  # By the id of the storage.
+        self.routed = {name for name, m in model.named_modules() if isinstance(m, MoE | Experts)}
         self.tail = model.config.num_hidden_layers
 
     @property
@@ -126,7 +128,7 @@ class Ledger(Watcher):
             "receive"
         ):  # Those buffers are the stage's.
             return
-        given = {id(t.untyped_storage()) for t in tensors_in((args, kwargs))}
+        given = {id(t.untyped_storage()) for t in tensors_in(*args, kwargs)}
         for tensor in tensors_in(result):
             if id(storage := tensor.untyped_storage()) not in given:
                 self._allocate(storage, self._kind())
@@ -135,12 +137,9 @@ class Ledger(Watcher):
         if self.parallel.layout.zero == 3 and _called_by_fsdp():
             return "gathered_weights"
         name = self.sites.current().call.name
-        if name.endswith((".mlp", ".experts")) and hasattr(self._mlp(name), "experts"):
+        if name in self.routed:
             return "dispatch"
         return "logits" if self.segment.layer == self.tail and "." not in name else "other"
-
-    def _mlp(self, name: str) -> torch.nn.Module:
-        return self.model.get_submodule(name.removesuffix(".experts"))
 
     def _allocate(self, storage: Any, kind: str) -> None:
         made = Allocation(storage.nbytes(), kind, len(self.parts))

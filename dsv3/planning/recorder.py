@@ -1,11 +1,11 @@
 """Noting each linear and collective of any module, as it runs."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -145,7 +145,7 @@ class Recorder(Watcher):
 
 
 def _awaited(linears: list[Linear], m: int, n: int, k: int) -> Linear | None:
-    """A weight's gradient has no weight in it. It is that of the call's last linear of its shape."""
+    """No weight is in this product: it is the gradient of the call's last linear of its shape."""
     for shape in (k, m, n), (k, n, m):
         for position in reversed(range(len(linears))):
             if linears[position].mnk == shape:
@@ -181,5 +181,5 @@ def _unflattened(operand: dict[str, Any], leading: tuple[int, ...]) -> dict[str,
 
 
 def _common_module(names: set[str]) -> str:
-    parts = os.path.commonprefix([name.split(".")[:-1] for name in names])
-    return ".".join(parts)
+    columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return ".".join(same[0] for same in takewhile(lambda parts: len(set(parts)) == 1, columns))

@@ -25,7 +25,7 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 @dataclass
 class Report:
-    """Rows are plain dictionaries, in the order in which they ran; docs/planning.md has the keys."""
+    """Rows are plain dictionaries, in the order that they ran; docs/planning.md has the keys."""
 
     rank: int = 0
     world_size: int = 1

@@ -1,4 +1,4 @@
-"""The order in which a pipeline rank works, as torch's schedules give it, and how long that takes."""
+"""The order in which torch's schedules have a pipeline rank work, and how long it waits."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -92,7 +92,7 @@ class Search:
                 heapq.heappush(heap, (step, n, refining))
 
     def _refine(self, job: Job) -> Iterator[float | Found]:
-        """Ever closer bounds on the job's time, and then the answer; nothing more once too large."""
+        """Ever closer bounds on the job's time, then the answer; nothing once it is too large."""
         layout = job.layout
         stages = self.stages(Layout(pp=layout.pp, schedule=layout.schedule, split=layout.split))
         owns = [[stage for stage in stages if stage.rank == rank] for rank in range(layout.pp)]

@@ -1,6 +1,6 @@
 """The values of those meta tensors that the host reads: ids, counts and offsets."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,12 +11,14 @@ from torch import Tensor
 Lazy = Callable[[], Any]
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+def tensors_in(*values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple, dict)) and value:
+            found += tensors_in(*(value.values() if isinstance(value, dict) else value))
+    return found
 
 
 class Values:

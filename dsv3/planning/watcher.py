@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from torch.distributed.tensor import DTensor
-
 from dsv3.torch_private import dispatch_mode, is_phantom, op_name
 
+WRAPPERS = "DTensor", "AsyncCollectiveTensor"
 # Autograd takes these apart; where it is off, as under `inference_mode`, they arrive in one piece.
 WHOLE = {
     f"aten::{name}" for name in ["linear", "matmul", "einsum", "to", "scaled_dot_product_attention"]
@@ -14,7 +13,7 @@ WHOLE = {
 
 class Watcher(dispatch_mode()):  # type: ignore[misc]
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if DTensor in types or any(kind.__name__ == "AsyncCollectiveTensor" for kind in types):
+        if types and any(kind.__name__ in WRAPPERS for kind in types):
             return NotImplemented  # It unwraps itself, and comes back as local operations.
         if is_phantom():
             return op(*args, **kwargs or {})

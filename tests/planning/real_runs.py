@@ -79,7 +79,7 @@ def live_reports(runs):
 
 
 class Tally(TorchDispatchMode):
-    """The bytes of all storages made inside that are still alive. It shares no code with `Ledger`."""
+    """The bytes of the living storages made inside. It shares no code with `Ledger`."""
 
     def __init__(self):
         super().__init__()
