@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -110,15 +111,28 @@ def can_capture(model: DeepseekV3) -> bool:
 
 def replayed(batch: Batch) -> Iterator[Tensor]:
     """Steps of `batch`: a plain one, which compiles the kernels, then replays of a CUDA graph."""
-    yield batch.step()
-    device, graph = batch.cache.device, torch.cuda.CUDAGraph()
-    with torch.cuda.device(device):
-        stream = torch.cuda.Stream()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+    device = batch.cache.device
+    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    side.wait_stream(main)
+    with torch.cuda.stream(side):  # So that cuBLAS makes its workspace before the capture.
+        first = batch.step()
+    main.wait_stream(side)
+    yield first
+    # Capture sets up the state of torch's generator, which must stay usable outside inference.
+    with torch.cuda.device(device), torch.inference_mode(False):
+        graph = torch.cuda.CUDAGraph()
+        capture = torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local")
+        with capture, torch.inference_mode():
             new = batch.step()  # Recorded, not run.
     while True:
         graph.replay()
         yield new
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all calls, since each new stream would keep a cuBLAS workspace of its own."""
+    return torch.cuda.Stream(device)
 
 
 def _most_of_peers(model: DeepseekV3) -> Callable[[int], int]:

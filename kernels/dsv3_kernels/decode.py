@@ -6,6 +6,9 @@ can't fill a GPU, so each is cut into parts, whose softmaxes a second kernel mer
 made on the device: the launch depends on shapes alone, and can be replayed from a CUDA graph.
 """
 
+# Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
+# mypy: allow-untyped-defs
+
 from math import e, log2
 from typing import Any
 

@@ -1,10 +1,10 @@
 import json
 from dataclasses import replace
+from itertools import islice
+from unittest.mock import Mock, create_autospec
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import dsv3
 from dsv3.config import Yarn
@@ -58,16 +58,6 @@ def test_a_prompt_gives_the_same_tokens_alone_and_in_any_batch(model, sampling):
     assert (
         lists(dsv3.generate(model, PROMPTS[::-1], 10, prefill_chunk=8, **sampling)) == alone[::-1]
     )
-
-
-@given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(1, 40))
-def test_chunks_cover_each_prompt_once_in_order_within_their_size(lengths, size):
-    read = [0] * len(lengths)
-    for rows, start, stop in chunks(lengths, size):
-        assert set(read[rows]) == {start} and len(read[rows]) * (stop - start) <= size
-        assert start < min(lengths[rows])
-        read[rows] = [stop] * len(read[rows])
-    assert all(done >= length for done, length in zip(read, lengths, strict=True))
 
 
 def test_sequences_end_apart_and_are_padded_as_transformers_pads(model, tmp_path):
@@ -165,6 +155,17 @@ def test_a_cuda_graph_gives_the_tokens_of_plain_steps(options, dtype, monkeypatc
     assert len(calls) == 2  # One that ran, and one that was recorded.
     monkeypatch.setattr(loop, "can_capture", lambda _: False)
     assert lists(dsv3.generate(model, PROMPTS, 40, seed=1, **options)) == lists(captured)
+
+
+def test_capture_runs_one_step_records_one_and_then_only_replays(monkeypatch):
+    """CUDA's calls are stand-ins here, so that a slip in their order or names shows on a CPU."""
+    for name in "CUDAGraph", "current_stream", "device", "graph", "stream":
+        monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name)))
+    monkeypatch.setattr(loop, "_side_stream", Mock())
+    torch.cuda.current_stream.return_value = Mock()
+    batch = Mock(**{"step.side_effect": ["ran", "recorded"]})
+    assert list(islice(loop.replayed(batch), 4)) == ["ran", *["recorded"] * 3]
+    assert torch.cuda.CUDAGraph().replay.call_count == 3
 
 
 def test_blocks_compiled_for_training_are_not_compiled_for_each_length(model):

@@ -27,6 +27,7 @@ class Case:
     flops: int = 0
     bytes: int = 0  # The least that must be read and written, where that bounds the speed.
     routed: bool = False  # Rounding may send a token to another expert, so rows are judged apart.
+    long: bool = False  # The profiler that finds a CPU's peak memory would need gigabytes.
     notes: list[str] = field(default_factory=list)
 
 

@@ -56,7 +56,7 @@ def generation(setting: Setting) -> Iterator[Case]:
         runs = _on_each_backend(setting, model, _our_steps(model, prompt, following, logits))
         if theirs:  # `batched_mm` can't read a long prompt: it copies weights for every token.
             with torch.inference_mode():
-                cache = theirs[0][1](prompt, use_cache=True, logits_to_keep=1).past_key_values
+                cache = theirs[0][1](prompt, use_cache=True, logits_to_keep=1)[1]
             runs |= {name: _their_steps(peer, deepcopy(cache), following) for name, peer in theirs}
         name = f"{following.shape[1]} steps after {size}"
         yield Case(name, runs, setting.dtype, routed=True, notes=notes)
@@ -70,7 +70,7 @@ def generation(setting: Setting) -> Iterator[Case]:
 
     runs = _on_each_backend(setting, model, lambda: checked(generate(model, prompt, count)))
     runs |= {name: partial(call, peer) for name, peer in theirs[: len(settings)]}
-    case = Case(f"whole call for {count} after {size}", runs, setting.dtype)
+    case = Case(f"whole call for {count} after {size}", runs, setting.dtype, long=prompt.is_cpu)
     if setting.dtype != torch.float32:
         case.notes.append("16-bit rounding changes tokens, so a whole call's are only counted.")
     yield case
@@ -121,7 +121,8 @@ def _their_steps(peer: Any, cache: Any, following: Tensor) -> Run:
     def run() -> Sequence[Tensor]:
         seen = []
         for token in following.split(1, 1):
-            seen.append(peer(token, past_key_values=cache, use_cache=True).logits)
+            # By position, since releases differ in what they call the cache.
+            seen.append(peer(token, None, None, cache, use_cache=True).logits)
             seen[-1].argmax(-1).tolist()
         cache.crop(-len(seen))
         return [torch.cat(seen)]

@@ -36,7 +36,7 @@ def measure(case: Case, device: torch.device, repeats: int) -> list[Row]:
             "samples": len(seconds),
             "tflops": case.flops / median / 1e12 if case.flops else None,
             "gb_per_s": case.bytes / median / 1e9 if case.bytes else None,
-            "peak_bytes": _peak_bytes(sound[name], device),
+            "peak_bytes": None if case.long else _peak_bytes(sound[name], device),
             "ratio": median / statistics.median(samples[OURS]) if OURS in samples else None,
         }
     return list(rows.values())
