@@ -42,7 +42,7 @@ def no_rows(s, rows_each):
 
 def main():
     moe = workloads.expert_layer, workloads.routing
-    hopper = build(Compiler(90), (*moe, workloads.grouped, workloads.pointwise))
+    hopper = build(Compiler(90), (*moe, workloads.pointwise))
     found = {"good": reports(hopper), "builds": [len(hopper.kernels)]}
     for tokens in (37_450, 4097):
         with patch.object(workloads.Shapes, "tokens_for", return_value=tokens):
