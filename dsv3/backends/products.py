@@ -8,12 +8,11 @@ from torch import Tensor
 
 from dsv3.torch_private import cpu_multiplies, is_watched, onednn_mm
 
+CPU = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
 # The 16-bit types that this CPU has no instructions for. Float32 is several times faster.
 WIDENED = frozenset(t for t in (torch.bfloat16, torch.float16) if not cpu_multiplies(t))
 # torch gives float32 to MKL, which runs at half of oneDNN's speed on AMD. Only AMD has SSE4a.
-ONEDNN_IS_FASTER = torch.backends.mkldnn.is_available() and bool(
-    getattr(torch.cpu, "get_capabilities", dict)().get("sse4a")
-)
+ONEDNN_IS_FASTER = torch.backends.mkldnn.is_available() and bool(CPU.get("sse4a"))
 FEW = 8  # With fewer rows, reading the other operand is all of a product's cost.
 SMALL = 2**20  # With fewer multiplications, a call to oneDNN costs more than it saves.
 

@@ -102,7 +102,10 @@ def test_a_saved_run_is_compared_case_by_case(bench, tmp_path):
 
 
 def test_the_csv_of_layouts_is_timed_line_by_line(bench, capsys, tmp_path):
-    assert main(["layouts", "--layers", "1", "--seq-len", "8", "--batch-size", "1", "--csv"]) == 0
+    assert (
+        main(["layouts", "--layers", "1", "--seq-len", "8", "--batch-size", "1", "--format", "csv"])
+        == 0
+    )
     text = capsys.readouterr().out
     (tmp_path / "gemms.csv").write_text(text.replace(",", ";"), "utf-8-sig", newline="\r\n")
     rows = bench("--csv", tmp_path / "gemms.csv", "--json")["results"]

@@ -52,10 +52,13 @@ def check(cases, compiler="aot_eager"):
     return results
 
 
+# Every expert is chosen, so that rounding can't change the choice.
+EVERY_EXPERT = SMALL | {"num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
+BFLOAT16 = {"dtype": "bfloat16", "model": EVERY_EXPERT}
 # Each case with its graphs: a dense block and one with experts, or where the latter is compiled
 # in parts, the dense block, a norm, attention, the router, the shared and the routed experts.
 QUICK = [
-    ({"tp": 2, "sp": True, "zero": 1, "recompute": "selective", "dtype": "bfloat16"}, 2),
+    ({"tp": 2, "sp": True, "zero": 1, "recompute": "selective", **BFLOAT16}, 2),
     ({"cp": 2, "ep": 2, "recompute": "full"}, 6),
 ]
 SLOW = [

@@ -49,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--seq-len", type=size, help="tokens a sequence (default: 4096 on a GPU, 256 on a CPU)")
     add("--routing", choices=("even", "skewed"), help="default: both")
     add("--experts", type=size, help="how many this rank holds (default: all that fit easily)")
-    add("--csv", type=Path, metavar="FILE", help="time the GEMMs that `dsv3 layouts --csv` lists")
+    add("--csv", type=Path, metavar="FILE", help="the GEMMs from `dsv3 layouts --format csv`")
     add("--compile", action="store_true", help=f"compile ours, in {', '.join(COMPILED_SUITES)}")
     add("--repeats", type=size, default=10, help="timings of each contender (default: 10)")
     add("--threads", type=size, default=1, help="on a CPU (default: 1)")
@@ -75,7 +75,8 @@ def run(args: Namespace) -> int:
         if args.backend == "triton":
             os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
     plan = [(name, suite, s) for name, suite in _suites(args) for s in _settings(args, name)]
-    document = report.machine(args.device) | {"peaks": {}, "results": [], "notes": []}
+    document = report.machine(args.device)
+    document.update(peaks={}, results=[], notes=[])
     for name, suite, setting in plan:
         say(f"{name}: {setting.model}, {_named(setting.dtype)} ...", aside=True)
         _run_suite(name, suite, setting, args, document)

@@ -80,7 +80,7 @@ def expert_layer(setting: Setting) -> Iterator[Case]:
         module = theirs.model.layers[0].mlp.experts
         ways[name] = partial(_by_transformers, module), list(module.parameters())
     if peers.has_liger(x.device, notes):
-        fused = torch.cat(stacks[:2], 1).detach().requires_grad_()
+        fused = torch.cat((stacks[0], stacks[1]), 1).detach().requires_grad_()
         ways["Liger"] = peers.liger_experts, [fused, stacks[2]]
     flops = 6 * weights.numel() * c.hidden_size * c.moe_intermediate_size
     for routing in setting.routings:

@@ -86,7 +86,7 @@ def read_gemms(path: Path) -> list[Gemm]:
     try:
         reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or []]
         if missing := [name for name in "mnk" if name not in reader.fieldnames]:
-            raise ValueError(f"it has no column {missing[0]}. Write it with `dsv3 layouts --csv`.")
+            raise ValueError(f"it has no column {missing[0]}. Use `dsv3 layouts --format csv`.")
         for record in reader:
             if line := {key: cell.strip() for key, cell in record.items() if key and cell}:
                 gemms.append(_gemm(line))

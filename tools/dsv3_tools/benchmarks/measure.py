@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -87,7 +87,7 @@ def _error(found: Sequence[Tensor], wanted: Sequence[Tensor], routed: bool) -> f
 
 
 def _in_turn(
-    runs: dict[str, Callable[[], object]], device: torch.device, repeats: int
+    runs: Mapping[str, Callable[[], object]], device: torch.device, repeats: int
 ) -> dict[str, list[float]]:
     """Each round times every contender once, so that a change in the machine's load hits all."""
     warm = {name: _seconds(run, device, 1) for name, run in runs.items()}

@@ -19,7 +19,7 @@ _HEADER = "case", "contender", "ms", "spread", "rate", "of peak", "MiB", "ratio"
 def machine(device: str) -> dict[str, Any]:
     import torch
 
-    from dsv3.backends.products import WIDENED
+    from dsv3.backends.products import CPU, WIDENED
 
     versions = {
         "python": platform.python_version(),
@@ -31,7 +31,7 @@ def machine(device: str) -> dict[str, Any]:
             versions[package] = version(package)
     if device == "cuda":
         return {"hardware": torch.cuda.get_device_name(), "versions": versions}
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name") or platform.machine()
+    name = CPU.get("cpu_name") or platform.machine()
     bfloat16 = "without" if torch.bfloat16 in WIDENED else "with"
     instructions = f"{torch.backends.cpu.get_cpu_capability()}, {bfloat16} bfloat16 instructions"
     return {"hardware": f"{name} ({instructions})", "versions": versions}
@@ -73,9 +73,7 @@ def show(document: dict[str, Any]) -> None:
         print_table([*_HEADER, *["since saved"] * compared], lines, right=2)
     say("")
     if document["peaks"]:
-        say(
-            "ratio: its time over ours. spread: the quartiles' distance over the median."
-        )
+        say("ratio: its time over ours. spread: the quartiles' distance over the median.")
     for name, peak in document["peaks"].items():
         rates = "{tflops:.3g} TFLOP/s in a dense matmul, {gb_per_s:.0f} GB/s in a copy".format(
             **peak
