@@ -42,10 +42,19 @@ def join(device: torch.device | str, timeout: timedelta | None = None) -> torch.
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if world_size() > 1 and not dist.is_initialized():
-        if os.getenv("LOCAL_WORLD_SIZE") == os.getenv("WORLD_SIZE") and sys.platform == "linux":
+        one_machine = os.getenv("LOCAL_WORLD_SIZE") == os.getenv("WORLD_SIZE")
+        if one_machine and sys.platform == "linux":
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # One machine needs no network.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timeout)
+        meeting: dict[str, Any] = {}
+        # torchrun's store outlives a restart, with the dead ranks' addresses in it. Only on one
+        # machine do all ranks count restarts alike.
+        if one_machine and (attempt := int(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"))):
+            wait = timeout or dist.default_pg_timeout
+            store, rank, size = next(dist.rendezvous("env://", timeout=wait))
+            store = dist.PrefixStore(f"attempt-{attempt}", store)
+            meeting = {"store": store, "rank": rank, "world_size": size}
+        dist.init_process_group(backend, timeout=timeout, **meeting)
     return device
 
 
