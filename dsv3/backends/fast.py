@@ -12,7 +12,7 @@ from torch import Tensor
 from dsv3.backends import gradients
 from dsv3.backends.blocked import BlockedAttention
 from dsv3.backends.eager import Backend
-from dsv3.backends.products import FEW, has_values, mm
+from dsv3.backends.products import FEW, by_halves, halves_are_faster, has_values, mm
 from dsv3.backends.sinks import sink_of
 from dsv3_kernels import twins
 
@@ -25,6 +25,8 @@ class TorchBackend(Backend):
     route = staticmethod(twins.route)
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        if 0 < x.numel() <= 4 * x.shape[-1] and halves_are_faster(x, weight) and not _autocast(x):
+            return by_halves(x, weight)
         sink = sink_of(weight)
         if not (sink or (x.is_cpu and x.numel() >= FEW * x.shape[-1])) or _autocast(x):
             return F.linear(x, weight)
@@ -126,14 +128,20 @@ def _pair_by_pair(
     x: Tensor, weights: Tensor, experts: Tensor, gate: Tensor, up: Tensor, down: Tensor
 ) -> Tensor:
     """For decoding: one matrix-vector product for each projection of each chosen expert."""
-    chosen = [(token, e) for token, ids in zip(x, experts.tolist(), strict=True) for e in ids]
-    gated, lifted = (torch.stack([w[e].mv(token) for token, e in chosen]) for w in (gate, up))
-    hidden = F.silu(gated).mul_(lifted).mul_(weights.reshape(-1, 1))
-    results = [
-        down[e].mv(h) if e >= 0 else torch.zeros_like(token)
-        for h, (token, e) in zip(hidden, chosen, strict=True)
-    ]
-    return torch.stack(results).view(*experts.shape, -1).sum(1)
+    ids = experts.flatten().tolist()
+
+    def project(rows: Tensor, stack: Tensor) -> Tensor:
+        """One contiguous row for each pair."""
+        (total, outputs, inner), parts = stack.shape, 1 + halves_are_faster(rows, stack)
+        stack = stack.view(total, parts, outputs // parts, inner)
+        columns = rows.as_strided((len(ids), parts, inner, 1), (inner, 0, 1, inner)).unbind()
+        products = [torch.bmm(stack[e], column) for e, column in zip(ids, columns, strict=True)]
+        return torch.cat(products).view(len(ids), outputs)
+
+    rows = x.repeat_interleave(experts.shape[1], 0)
+    hidden = F.silu(project(rows, gate)).mul_(project(rows, up)).mul_(weights.reshape(-1, 1))
+    results = project(hidden, down).view(*experts.shape, -1)
+    return (results if min(ids) >= 0 else results.where(experts[..., None] >= 0, 0)).sum(1)
 
 
 def _autocast(x: Tensor) -> bool:

@@ -37,6 +37,27 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
     return torch.mm(a, b)
 
 
+def halves_are_faster(x: Tensor, weight: Tensor) -> bool:
+    """Whether to multiply a few tokens by `weight` as a batch of its two halves.
+
+    On AMD, MKL's matrix-vector routine reads short rows at half the speed of memory, and its
+    batched one at the full speed. A batch of two may not keep more than two threads busy.
+    """
+    rows, inner = weight.shape[-2:]
+    fits = inner <= 2048 and rows % 2 == 0 and x.dtype == weight.dtype == torch.float32
+    plain = ONEDNN_IS_FASTER and not torch.is_grad_enabled() and has_values(x)
+    return plain and fits and weight.is_contiguous() and torch.get_num_threads() <= 2
+
+
+def by_halves(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear`. The strides of the tokens' columns decide which routine MKL takes."""
+    (rows, inner), lead = weight.shape, x.shape[:-1]
+    tokens = x.numel() // inner
+    columns = x.contiguous().as_strided((2, inner, tokens), (0, 1, inner))
+    out = torch.bmm(weight.view(2, rows // 2, inner), columns)
+    return (out if tokens == 1 else out.view(rows, tokens).T.contiguous()).view(*lead, rows)
+
+
 def add_mm(buffer: Tensor, a: Tensor, b: Tensor) -> None:
     """buffer += a @ b, for a float32 buffer."""
     if not a.is_cpu and a.dtype != buffer.dtype:

@@ -186,3 +186,12 @@ def test_autocast_computes_low_and_gives_float32_gradients():
     found = torch.autograd.grad(logits.float().logsumexp(-1).sum(), model.parameters())
     for a, b in zip(found, wanted, strict=True):
         assert a.dtype == torch.float32 and (a - b).norm() < 0.15 * b.norm()
+
+
+@pytest.mark.parametrize("lead", [(), (1, 1), (2, 2), (3,)])
+@pytest.mark.parametrize("outputs", [6, 7])
+@torch.no_grad()
+def test_few_strided_tokens_by_halves_are_a_plain_linear(lead, outputs, monkeypatch):
+    monkeypatch.setattr("dsv3.backends.products.ONEDNN_IS_FASTER", True)
+    x, weight = torch.randn(*lead, 23)[..., 1:21:2], torch.randn(outputs, 10)
+    torch.testing.assert_close(get_backend("torch").linear(x, weight), x @ weight.T)
