@@ -112,13 +112,13 @@ def next_node_number() -> int:
 def running_node_number() -> int | None:
     """None outside backward."""
     node = torch._C._current_autograd_node()
-    return node and node._sequence_nr()
+    return None if node is None else node._sequence_nr()
 
 
 def group_of(argument: Any) -> dist.ProcessGroup:
     """The group behind a collective's argument: a name, or a boxed group."""
     if isinstance(argument, str):
-        return dist.distributed_c10d._resolve_process_group(argument)
+        return dist.distributed_c10d._resolve_process_group(argument)  # type: ignore[arg-type]
     unboxed = isinstance(argument, dist.ProcessGroup)
     return argument if unboxed else dist.ProcessGroup.unbox(argument)
 
@@ -190,3 +190,10 @@ def peak_cpu_bytes(run: Callable[[], object]) -> int:
     return max(
         accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0)
     )
+
+
+def forget_meshes() -> None:
+    """DTensor's caches hand out the first equal mesh that they saw, even of another world."""
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+    _clear_sharding_prop_cache()

@@ -24,7 +24,6 @@ from dsv3.planning.schedules import idle_seconds
 from dsv3.planning.values import tensors_in
 from dsv3.torch_private import op_name
 
-Seconds = Counter[str]  # By "compute", "traffic_in_node", "traffic_between_nodes" and "bubble".
 PARTS = "forward", "backward", "weights"
 FLOAT32_SLOWDOWN = 16  # Without tensor cores.
 FREE = re.compile("empty|wait_tensor|_unsafe_view")  # Operations that touch no memory.
@@ -39,10 +38,10 @@ def traffic(op: str, size: float, ranks: Sequence[int], gpu: Gpu) -> Any:
     else:  # Within each node first, so that each of its ranks sends a part to the other nodes.
         rounds = 2 if op == "all_reduce" else 1
         inside, between = rounds * (1 - 1 / near), rounds * (1 / near - 1 / len(ranks))
-    return Counter(
-        traffic_in_node=size * inside / gpu.link / 1e9,
-        traffic_between_nodes=size * between / gpu.network / 1e9,
-    )
+    return {
+        "traffic_in_node": size * inside / gpu.link / 1e9,
+        "traffic_between_nodes": size * between / gpu.network / 1e9,
+    }
 
 
 class Meter(Ledger):

@@ -30,12 +30,14 @@ def hollow_world(rank: int, world_size: int, device: str) -> Iterator[None]:
     with ExitStack() as stack:
         torch_private.join_fake_group(rank, world_size)
         stack.callback(dist.destroy_process_group)
-        for stand_in in (
+        stack.callback(torch_private.forget_meshes)
+        stand_ins: list[Any] = [
             patch.object(dist, "new_subgroups_by_enumeration", _own_subgroup),
             patch.object(F, "scaled_dot_product_attention", partial(_fused_attention, device)),
             patch.object(Tensor, "is_cpu", property(lambda t: device == "cpu" or not t.is_meta)),
             *torch_private.fsdp_on_meta(),
-        ):
+        ]
+        for stand_in in stand_ins:
             stack.enter_context(stand_in)
         yield
 

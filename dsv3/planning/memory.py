@@ -69,8 +69,8 @@ def estimate(
         own = [stage for stage in short_stages if stage.rank == index]
         rank = index * job.world_size // job.layout.pp + _fullest(job)
         dense = short.config.first_k_dense_replace
-        likeness = tuple((s.first, s.last, *(i < dense for i in s.layers)) for s in own)
-        if (likeness := (likeness, _adjacent(own))) not in seen:
+        shape = tuple((s.first, s.last, *(i < dense for i in s.layers)) for s in own)
+        if (likeness := (shape, _adjacent(own))) not in seen:
             seen[likeness] = own, observe(short, rank, rounds=rounds)
         alike, observed = seen[likeness]
         pairs = list(zip(alike, own, strict=True))

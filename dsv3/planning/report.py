@@ -169,7 +169,7 @@ def _sums(rows: list[Row], by: str, what: str) -> dict[str, int]:
 
 
 def _section(row: Row) -> str:
-    return "recomputed" if row.get("recomputed") else row.get("phase", row["pass"])
+    return "recomputed" if row.get("recomputed") else row.get("phase") or row["pass"]
 
 
 def _sections(linears: list[Row]) -> dict[str, list[Row]]:

@@ -142,8 +142,8 @@ def remedies(job: Job, row: dict[str, Any]) -> Iterator[tuple[str, int]]:
     ]
     tries = [("--micro-batch-size 1", replace(job, micro_batch_size=1, counts=None))]
     for change in changes:
-        flags = (f"--{k} {v}".removesuffix(" True") for k, v in change.items())
-        tries.append((" ".join(flags), job.under(**change)))
+        words = (f"--{k} {v}".removesuffix(" True") for k, v in change.items())
+        tries.append((" ".join(words), job.under(**change)))
     for flags, other in tries:
         if (other.layout, other.micro_batch_size) == (layout, job.micro_batch_size):
             continue
@@ -157,5 +157,7 @@ def remedies(job: Job, row: dict[str, Any]) -> Iterator[tuple[str, int]]:
             continue
         if job.seq_len % other.layout.sequence_multiple == 0:
             peak = next(estimate(other, only=row["stage"]))["peak_bytes"]
+            if other.layout.dp != layout.dp:  # The default would grow with the rank's share.
+                flags += f" --micro-batch-size {other.micro_batch_size}"
             if peak < row["peak_bytes"]:
                 yield flags, peak

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from torch import nn
 
+from dsv3.parallel.state import parallel_of
 from dsv3.torch_private import next_node_number, running_node_number
 
 
@@ -52,7 +53,7 @@ class Sites:
                 hooks.enter_context(enter)
                 hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
             if hasattr(self.model, "parallel"):
-                backlog = self.model.parallel.mesh.backlog  # type: ignore[union-attr]
+                backlog = parallel_of(self.model).mesh.backlog
                 hooks.enter_context(patch.object(backlog, "add", partial(self._add, backlog.add)))
             yield
 

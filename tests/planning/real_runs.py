@@ -145,7 +145,7 @@ def memory_rows(runs):
         size = RANKS // job.layout.pp
         for row in estimate(job):
             stage = [ranks[n] for ranks in by_rank[row["stage"] * size :][:size]]
-            static, peak = map(max, zip(*stage, strict=True))
+            static, peak = by_rank[row["rank"]][n][0], max(peak for _, peak in stage)
             yield flags, row["stage"], row["static_bytes"], static, row["peak_bytes"], peak
 
 

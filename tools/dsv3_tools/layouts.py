@@ -83,13 +83,14 @@ def _live(args: Namespace) -> tuple["Job", "Report"]:
     job = _job(args)
     import torch.distributed as dist
 
+    from dsv3.parallel.state import parallel_of
     from dsv3.planning.tracing import check_layers, observe
 
     check_layers(job, args.rank, args.phase, args.layers)
     model = setup.model(training=args.phase == "backward")
     reports = [observe(model, job, args.phase, args.layers, steer=not args.real_routing)]
     if started > 1:
-        dist.broadcast_object_list(reports, args.rank, model.parallel.mesh.cpu_group)  # type: ignore[union-attr]
+        dist.broadcast_object_list(reports, args.rank, parallel_of(model).mesh.cpu_group)
     return job, reports[0]
 
 
