@@ -36,9 +36,9 @@ def check_route(
     if logits.ndim != 2 or not logits.is_floating_point():
         raise ValueError(f"logits must be floats [tokens, experts], not {_describe(logits)}")
     experts = logits.shape[1]
+    _check_devices(logits, bias)
     if bias is not None and bias.shape != (experts,):
         raise ValueError(f"bias must be [{experts}], one for each expert, not {_describe(bias)}")
-    _check_devices(logits, bias)
     if scoring not in ("sigmoid", "softmax"):
         raise ValueError(f"scoring must be 'sigmoid' or 'softmax', not {scoring!r}")
     if group_score not in ("top2", "max"):
@@ -55,6 +55,8 @@ def check_route(
 def check_grouped_mm(x: Tensor, w: Tensor, offsets: Tensor) -> None:
     if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[2]:
         raise ValueError(f"need x [M, K] and w [E, N, K], not {_describe(x)} and {_describe(w)}")
+    if w.shape[0] == 0:
+        raise ValueError(f"w must hold at least one expert, not {_describe(w)}")
     _check_devices(x, w, offsets)
     if x.dtype != w.dtype:
         raise ValueError(f"x is {x.dtype} and w is {w.dtype}; cast one to the other")
@@ -95,6 +97,8 @@ def check_attend_latent(q: Tensor, cache: Tensor, positions: Tensor, latent: int
 
 def _check_devices(first: Tensor, *others: Tensor | None) -> None:
     for x in others:
+        if not (x is None or isinstance(x, Tensor)):
+            raise TypeError(f"need a tensor on {first.device}, not a {type(x).__name__}")
         if x is not None and x.device != first.device:
             raise ValueError(f"Move the tensors to one device: got {first.device} and {x.device}")
 

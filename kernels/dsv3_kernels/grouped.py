@@ -24,11 +24,11 @@ from dsv3_kernels.target import check_floats
 def grouped_mm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
     """Multiply each expert's rows by its own weight: x [M, K], w [E, N, K] -> [M, N].
 
-    The rows are sorted by expert, and offsets, int32 [E], holds each expert's end row. Rows past
-    offsets[-1] give zeros. Differentiable, once, in x and w.
+    The rows are sorted by expert, and offsets, int32 [E], holds each expert's end row, so it must
+    not decrease. Rows past offsets[-1] give zeros. Differentiable, once, in x and w.
     """
     check_grouped_mm(x, w, offsets)
-    check_floats(x)
+    check_floats(x, w)
     offsets = offsets.contiguous()
     if not (torch.is_grad_enabled() and (x.requires_grad or w.requires_grad)):
         return grouped_mm_op(x, w, offsets)

@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 import torch
 import triton
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from dsv3_kernels import interpreter, tuning
 
@@ -137,6 +138,9 @@ def check_floats(*tensors: Tensor) -> None:
     for x in tensors:
         if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise ValueError(f"This kernel takes float32, float16 or bfloat16, not {x.dtype}")
+        # A custom op drops the tangent, which torch.func.jvp then reports as zero.
+        if not torch.compiler.is_compiling() and unpack_dual(x).tangent is not None:
+            raise ValueError("The Triton kernels have no forward-mode derivative; use backward()")
 
 
 def strided(x: Tensor) -> tuple:

@@ -117,6 +117,17 @@ def test_a_second_derivative_is_refused_not_wrong():
         torch.autograd.grad(y.sum(), x, create_graph=True)
 
 
+def test_a_forward_mode_derivative_is_refused_not_zero():
+    x, w, offsets = randn(6, 8), randn(2, 4, 8), ends([2, 4])
+    for function, at in [
+        (lambda x: ops.grouped_mm(x, w, offsets), x),
+        (lambda w: ops.grouped_mm(x, w, offsets), w),
+        (lambda x: ops.route(x, None, top_k=2)[0], x),
+    ]:
+        with pytest.raises(ValueError, match="forward-mode"):
+            torch.func.jvp(function, (at,), (at,))
+
+
 def test_mistakes_are_named():
     x, w, offsets = randn(6, 8), randn(2, 4, 8), ends([2, 4])
     for message, arguments in {
@@ -125,6 +136,8 @@ def test_mistakes_are_named():
         "cast": (x.half(), w, offsets),
         "float64": (x.double(), w.double(), offsets),
         "one device": (x, w, offsets.to("meta")),
+        "one expert": (x, w[:0], offsets[:0]),
+        "not a list": (x, w, [2, 6]),
     }.items():
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises((ValueError, TypeError), match=message):
             ops.grouped_mm(*arguments)
