@@ -9,6 +9,7 @@ from tests.kernels.helpers import (
     assert_matches_twin,
     assert_near,
     ends,
+    every_dtype,
     layer,
     layer_inputs,
     outcome,
@@ -16,7 +17,7 @@ from tests.kernels.helpers import (
     randn,
     tiles_of,
 )
-from tests.kernels.test_grouped_mm import SKEWED
+from tests.kernels.test_grouped_mm import SKEWED, check
 from tests.kernels.test_routing import V3
 
 pytestmark = pytest.mark.gpu
@@ -29,8 +30,15 @@ LAYERS |= {"prefill": (300, 2048, 1408, 64, 6), "decode": (2, 2048, 1408, 64, 6)
 @pytest.mark.parametrize("choice", range(4))
 def test_every_tile_under_skewed_routing(choice):
     x, w = randn(sum(SKEWED) + 77, 2048, dtype=BF16), randn(len(SKEWED), 1408, 2048, dtype=BF16)
+    x[-77:] = torch.nan
     with tiles_of(0, choice), poisoned():
         assert_matches_twin(lambda m, x, w: m.grouped_mm(x, w, ends(SKEWED)), x, w)
+
+
+@every_dtype
+def test_odd_sizes_and_no_rows_launch(dtype):
+    check([0, 300, 0, 3], 24, 1025, dtype, spare=5)
+    check([0, 0], 32, 32, dtype)
 
 
 @pytest.mark.parametrize("choice", range(2))
