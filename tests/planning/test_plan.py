@@ -17,7 +17,7 @@ def answer(capsys, *words):
 
 
 def test_layouts_fit_come_fastest_first_and_have_the_peak_that_memory_gives(capsys):
-    gpus = "--world-size", "2", "--gpu-memory", "0.02", "--reserve", "0"
+    gpus = "--world-size", "2", "--gpu-memory", "0.04", "--reserve", "0"
     found = answer(capsys, "plan", *gpus, "--top", "3", "--tp", "1")
     steps = [row["estimated_seconds"]["step"] for row in found["layouts"]]
     assert len(steps) == 3
