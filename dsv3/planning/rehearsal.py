@@ -113,7 +113,7 @@ class Rehearsal(Trainer):
         announce("start", None)
         shape = job.micro_batches * job.micro_batch_size, job.seq_len + 1
         tokens, scored = self._checked(self.tokens(shape), None)
-        with torch.enable_grad(), self._masters.collecting():
+        with torch.enable_grad(), self._masters.collecting(accumulate=False):
             size, finished = job.micro_batch_size, self._masters.layer_finished
             run = Objective(
                 self.model, self._parallel, tokens, scored, size, self.mtp_weight, finished
