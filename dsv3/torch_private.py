@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 # The functional collectives return at once, are waited for by tensor, and can be compiled.
 functional_collectives = torch.ops._c10d_functional
+assert_on_device = torch._assert_async
 foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
@@ -36,6 +37,23 @@ def default_timeout() -> timedelta | None:
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """A DTensor's own shard, not a view of it, outside autograd; any other tensor as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place."""
+    return tensor._version
+
+
+def pipeline_stage() -> Any:
+    """`PipelineStage`. At the turn of a V, torch 2.11's greets its own rank, which Gloo refuses."""
+    from torch.distributed.pipelining import PipelineStage
+
+    class Stage(PipelineStage):
+        def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+            greetings = super()._get_init_p2p_neighbors_ops()
+            return [op for op in greetings if op.group_peer != self.group_rank]
+
+    return Stage
 
 
 def onednn_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

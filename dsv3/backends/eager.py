@@ -1,4 +1,4 @@
-"""The reference: each operation as the paper states it. The other backends are checked against it."""
+"""The reference: each operation as the paper states it. The others are checked against it."""
 
 import torch
 import torch.nn.functional as F

@@ -85,6 +85,18 @@ class TorchBackend(Backend):
             low, gate, up, down = (t.to(dtype) for t in (x, gate, up, down))
             with _without_autocast(x):
                 return self.experts(low, weights, experts, gate, up, down, pairs).type_as(x)
+        return self._experts(x, weights, experts, gate, up, down, pairs)
+
+    def _experts(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        experts: Tensor,
+        gate: Tensor,
+        up: Tensor,
+        down: Tensor,
+        pairs: int | None,
+    ) -> Tensor:
         alone = pairs is None and has_values(x) and not torch.is_grad_enabled()
         if alone and 0 < experts.numel() <= FEW_PAIRS:
             return _pair_by_pair(x, weights, experts, gate, up, down)

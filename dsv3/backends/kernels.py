@@ -22,7 +22,7 @@ class TritonBackend(TorchBackend):
     def supports(self, device: torch.device) -> bool:
         return ops.supports(device)
 
-    def experts(
+    def _experts(
         self,
         x: Tensor,
         weights: Tensor,
@@ -30,7 +30,7 @@ class TritonBackend(TorchBackend):
         gate: Tensor,
         up: Tensor,
         down: Tensor,
-        pairs: int | None = None,
+        pairs: int | None,
     ) -> Tensor:
         sinks = sink_of(gate), sink_of(up), sink_of(down)
         return ops.experts(x, weights, experts, gate, up, down, size=pairs, sinks=sinks)

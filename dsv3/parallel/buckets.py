@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from dsv3.parallel.state import Parallel
-from dsv3.torch_private import all_gather, foreach_copy, local, reduce_scatter
+from dsv3.torch_private import all_gather, foreach_copy, local, reduce_scatter, writes_to
 
 ALIGNMENT = 64  # Elements. Kernels want each weight and gradient to start on a whole cache line.
 
@@ -70,6 +70,7 @@ class Bucket:
         if self.sliced and self.weight.dtype == torch.float32:
             for master, view in zip(self.masters, self.published, strict=True):
                 master.values = view
+        self.writes = self._writes()
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         shapes = [local(master.parameter).shape for master in self.masters]
@@ -82,6 +83,18 @@ class Bucket:
             return shards
         pairs = zip(shards, self.masters, strict=True)
         return [shard.view(-1)[m.start : m.start + len(m.values)] for shard, m in pairs]
+
+    def _writes(self) -> list[int]:
+        return [writes_to(master.parameter) for master in self.masters]
+
+    @torch.no_grad()
+    def adopt_changes(self) -> None:
+        """Weights that the user has loaded or set since the last step replace their masters."""
+        changes = zip(self.masters, self.published, self.writes, self._writes(), strict=True)
+        for master, weights, before, now in changes:
+            if now != before and weights.dtype != torch.float32:
+                master.values.copy_(weights)
+        self.writes = self._writes()
 
     def reset(self, accumulate: bool) -> None:
         """To add to reduced gradients, leave each value on one rank: it will be summed again."""
@@ -110,6 +123,7 @@ class Bucket:
         """Bring the updated masters to the weights that the model computes with."""
         if self.published[0].dtype != torch.float32:
             foreach_copy(self.published, [master.values for master in self.masters])
+        self.writes = self._writes()
         if self.sliced:
             flat, group = self.weight, self.axis.group
             self.work = all_gather(flat, flat[self.span], group, async_op=True)

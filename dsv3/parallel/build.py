@@ -29,10 +29,10 @@ def build(
         layout = layout.resolve(launch.world_size(), config)
         shard(model, layout, launch.join(device))
     held = [local(p) for p in model.parameters()]
-    # Training keeps a float32 gradient too and, unless ZeRO-1 spreads them, two moments.
-    more = 0 if not training else 4 if layout and layout.zero == 1 else 12
+    # Training needs 16 bytes a weight, of which ZeRO-1 spreads all but 6.
+    least = 0 if not training else 6 if layout and layout.zero == 1 else 16
     require_room(
-        sum(p.numel() * (p.itemsize + more) for p in held),
+        sum(p.numel() * max(p.itemsize, least) for p in held),
         device,
         "training it" if training else "holding it",
         "Find a layout with `dsv3 plan`, or shrink it, as with --set num_hidden_layers=4.",

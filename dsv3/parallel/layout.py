@@ -70,10 +70,10 @@ class Layout:
         layout._check_stages(config)
         least = replace(self, dp=None).least_world_size
         if dp * others != world_size:
-            fix = f"Start {least} ranks, or a multiple of that" + (", without dp." * bool(self.dp))
+            fix = f"Start {least} ranks or a multiple of that{', without dp' * bool(self.dp)}"
             raise UsageError(
                 f"pp={self.pp} × dp={dp} × cp={self.cp} × tp={self.tp} needs {dp * others} ranks, "
-                f"but the world size is {world_size}. {fix.rstrip('.')} (torchrun --nproc-per-node)."
+                f"but the world size is {world_size}. {fix} (torchrun --nproc-per-node)."
             )
         stage, etp = world_size // self.pp, self.expert_tp
         if stage % (self.ep * etp):

@@ -39,13 +39,13 @@ class Masters:
 
     @property
     def pending(self) -> bool:
-        """Whether there are gradients that neither a step nor a `zero_grad` has taken away."""
+        """Whether the last gradients are still in place, which `zero_grad` would have ended."""
         return all(m.values.grad is not None and m.parameter.grad is not None for m in self.all)
 
     @contextmanager
-    def collecting(self) -> Iterator[None]:
+    def collecting(self, accumulate: bool = False) -> Iterator[None]:
         """Backward passes run inside. Afterwards each `values.grad` is the sum over all ranks."""
-        if not self.pending:
+        if not accumulate:
             self.clear()
         copied = [(m, axis) for m in self.all if (axis := self.parallel.copy_axis(m.name)).size > 1]
         for master, axis in copied:
@@ -115,11 +115,12 @@ class BucketedMasters(Masters):
         return all(t.grad is not None for t in (*shown, *(m.values for m in self.all)))
 
     @contextmanager
-    def collecting(self) -> Iterator[None]:
-        accumulate, backlog = self.pending, self.parallel.mesh.backlog
+    def collecting(self, accumulate: bool = False) -> Iterator[None]:
+        backlog = self.parallel.mesh.backlog
         self.clear()
         backlog.take()  # What an interrupted pass left there.
         for bucket in self.buckets.values():
+            bucket.adopt_changes()
             bucket.reset(accumulate)
         with shadowing(self.stand_ins):
             yield

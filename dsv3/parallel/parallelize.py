@@ -37,8 +37,9 @@ def parallelize(
     layout = layout.resolve(launch.world_size(), model.config)
     weight = next(model.parameters())
     fresh, default = weight.is_meta, "cuda" if torch.cuda.is_available() else "cpu"
-    # A bare "cuda" or GPU 0 on every rank both mean the rank's own.
-    device = launch.join(device or (default if fresh else weight.device.type))
+    # Among several ranks, `model.cuda()` on each is taken to mean the rank's own GPU.
+    held = weight.device.type if launch.world_size() > 1 else weight.device
+    device = launch.join(device or (default if fresh else held))
     if launch.world_size() > 1 and device.type != "meta":
         _take_rank_zeros(model, device, fresh)
     shard(model if fresh else model.to(device), layout, device)
@@ -49,7 +50,7 @@ def parallelize(
 
 
 def shard(model: DeepseekV3, layout: Layout, device: torch.device) -> None:
-    """Apply a resolved layout. The order matters: each step wraps or cuts what the last one left."""
+    """Apply a resolved layout. Each step wraps or cuts what the last one left."""
     config, mesh = model.config, Mesh(layout, "cpu" if device.type == "meta" else device.type)
     stages = plan_stages(model, layout)
     shared = config.tie_word_embeddings or config.num_nextn_predict_layers > 0

@@ -10,6 +10,7 @@ from torch.distributed import pipelining
 
 from dsv3.parallel.stages import Stage
 from dsv3.parallel.state import Parallel
+from dsv3.torch_private import pipeline_stage
 
 SCHEDULES: dict[str, Any] = {
     "1f1b": pipelining.Schedule1F1B,
@@ -38,7 +39,7 @@ class Pipeline:
         number = torch.empty(1, dtype=torch.int64, device="meta")
         loss = torch.empty((), device="meta", requires_grad=True)
         stages = [
-            pipelining.PipelineStage(
+            pipeline_stage()(
                 module,
                 module.stage.number,
                 len(parallel.stages),

@@ -1,6 +1,7 @@
 """Trading time for memory: redoing a whole layer in backward, or only its cheap steps."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -54,7 +55,7 @@ class _Recipes:
     def record(self, step: Callable[..., Any], *args: Any) -> Any:
         results = step(*args)
         if torch.is_grad_enabled():
-            recipe = _Recipe(step, [self.pack(arg) for arg in args])
+            recipe = _Recipe(step, [self.pack(arg) for arg in args], args[0].is_cpu)
             for position, result in enumerate(_as_tuple(results)):
                 self.by_storage[result.untyped_storage()] = recipe, position
         return results
@@ -73,12 +74,13 @@ class _Recipes:
 class _Recipe:
     """Runs once however many nodes need it, and is freed with the last of them."""
 
-    def __init__(self, step: Callable[..., Any], inputs: list[Callable[[], Any]]) -> None:
-        self.step, self.inputs = step, inputs
+    def __init__(self, step: Callable[..., Any], inputs: list[Callable[[], Any]], cpu: bool):
+        self.step, self.inputs, kind = step, inputs, "cpu" if cpu else "cuda"
+        self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
     @cached_property
     def results(self) -> tuple[Tensor, ...]:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast(*self.autocast) if self.autocast[2] else nullcontext():
             return _as_tuple(self.step(*(make() for make in self.inputs)))
 
 

@@ -19,6 +19,7 @@ from dsv3.parallel.collectives import Gather, Keep, Own, Sum, SumScatter, exchan
 from dsv3.parallel.mesh import Axis
 from dsv3.parallel.pieces import distribute, offset_of
 from dsv3.parallel.state import Parallel
+from dsv3.torch_private import assert_on_device
 
 
 class Style(NamedTuple):
@@ -96,12 +97,14 @@ def fan_in(x: Tensor, axis: Axis, sp: bool) -> Tensor:
 
 def _embed(table: nn.Embedding, start: int, tokens: Tensor) -> Tensor:
     """Zero for the words that other ranks hold."""
-    index, here = _local_words(tokens, start, len(table.weight))
+    index, here = _local_words(tokens, start, len(table.weight), table.num_embeddings)
     rows = table.weight if len(table.weight) else F.pad(table.weight, (0, 0, 0, 1))
     return F.embedding(index, rows).where(here[..., None], 0)
 
 
-def _local_words(tokens: Tensor, start: int, count: int) -> tuple[Tensor, Tensor]:
+def _local_words(tokens: Tensor, start: int, count: int, total: int) -> tuple[Tensor, Tensor]:
+    known = ((tokens >= 0) & (tokens < total)).all()  # Or no rank would notice the word.
+    assert_on_device(known, f"Token ids must lie from 0 to {total - 1}.")
     here = (tokens >= start) & (tokens < start + count)
     return (tokens - start).where(here, 0), here
 
@@ -121,7 +124,8 @@ def cross_entropy(logits: Tensor, targets: Tensor, vocab_size: int, axis: Axis) 
     if axis.size == 1:
         losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
         return losses.view_as(targets)
-    index, here = _local_words(targets, axis.index * -(-vocab_size // axis.size), logits.shape[-1])
+    start = axis.index * -(-vocab_size // axis.size)
+    index, here = _local_words(targets, start, logits.shape[-1], vocab_size)
     if not logits.shape[-1]:
         logits = F.pad(logits, (0, 1), value=torch.finfo(logits.dtype).min)
     picked = logits.gather(-1, index[..., None]).squeeze(-1).where(here, 0)

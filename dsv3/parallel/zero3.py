@@ -43,8 +43,17 @@ def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
                 shard(module, mesh.expert["edp"])
         shard(block, mesh.dense["dp_cp"])
     shard(model, mesh.dense["dp_cp"])  # The embedding, the final norm and the head.
-    vars(model)["_enter"] = lambda function, *args: function(*args)
+    vars(model)["_enter"] = partial(_enter, model)
     register_fsdp_forward_method(model, "_enter")
+
+
+def _enter(model: nn.Module, function: Callable[..., Any], *args: Any) -> Any:
+    # The head's gradient adds up over many chunks before it is reduced. It must do so in float32,
+    # and `fully_shard` wants one type for all the weights that it gathers together.
+    for name, gathered in model.named_parameters():
+        if not name.startswith("model.layers."):
+            gathered.grad_dtype = torch.float32
+    return function(*args)
 
 
 def as_forward(model: nn.Module, function: Callable[..., Any], *args: Any) -> Any:

@@ -67,7 +67,7 @@ class Trainer:
         size = self._parallel.layout.micro_batch_size(len(tokens), self.micro_batch_size)
         if not self._masters.pending:
             self._passes.clear()
-        with torch.enable_grad(), self._masters.collecting():
+        with torch.enable_grad(), self._masters.collecting(bool(self._passes)):
             hook = self._masters.layer_finished
             run = Objective(self.model, self._parallel, tokens, scored, size, self.mtp_weight, hook)
             if len(self._parallel.stages) > 1:
@@ -106,7 +106,7 @@ class Trainer:
         size, total = (math.nan, 0) if norm.is_meta else torch.stack([norm, norm + losses]).tolist()
         if not math.isfinite(total):
             message = self._what_is_not_finite()
-            self._masters.clear()
+            self._passes.clear()
             raise NotFiniteError(f"{message} The weights were not updated.")
         if self.clip and size > self.clip:
             foreach_mul([m.values.grad for m in self._masters.all], self.clip / (size + 1e-6))
@@ -114,6 +114,7 @@ class Trainer:
         self._masters.publish()
         self._masters.clear()
         load = torch.stack([run.load for run in self._passes]).sum(0)
+        self._passes.clear()
         for layer, router in self.model.routers().items():
             router.update_bias(load[layer], self.bias_update_rate)
         lr = float(self.optimizer.param_groups[0]["lr"])
@@ -163,11 +164,14 @@ class Trainer:
                         "model.parameters(), after parallelize."
                     )
                 values = group["params"][position] = masters.get(id(p), p)
-                if values is not p and optimizer.state.get(p):
+                state = None if values is p else optimizer.state.pop(p, None)
+                if state and state.get("step", 1):  # Adagrad has state before its first step.
+                    optimizer.state[p] = state
                     raise UsageError(
                         "The optimizer already has state for weights that are not the float32 "
                         "masters. Give the Trainer a new one."
                     )
+            group["params"][:] = [values for values in group["params"] if values.numel()]
         return optimizer
 
     def _checked(self, tokens: Tensor, scored: Tensor | None) -> tuple[Tensor, Tensor]:

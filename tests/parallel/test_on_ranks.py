@@ -184,6 +184,23 @@ def steps_evaluations_and_saves_make_no_process_group(folder):
 
 
 @on_four_ranks
+def zero_3_sums_the_heads_chunks_in_float32():
+    heads = []
+    for zero in (0, 3):
+        model = awkward_model("torch", Layout(zero=zero), torch.bfloat16, **ONE_LAYER)
+        trainer = Trainer(model)
+        trainer.forward_backward(share(trainer))
+        heads.append(model.lm_head.weight.grad.full_tensor())
+    torch.testing.assert_close(*heads, rtol=1e-5, atol=1e-7)
+
+
+@on_four_ranks
+def a_word_past_the_vocabulary_is_not_read_as_zeros():
+    with pytest.raises(RuntimeError, match="from 0 to 52"):
+        awkward_model("torch", Layout(tp=4), **ONE_LAYER)(TOKENS + 53)
+
+
+@on_four_ranks
 def a_nan_on_one_rank_stops_all_before_the_update():
     trainer = trainer_for({"pp": 2, "ep": 2, "split": (3, 2)})[0]
     if dist.get_rank() == 3:

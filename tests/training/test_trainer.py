@@ -1,4 +1,4 @@
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 import torch
@@ -80,6 +80,37 @@ def test_gradients_add_up_until_a_step_or_zero_grad():
     trainer.forward_backward(TOKENS)
     torch.testing.assert_close(gradients(model), once)
     assert trainer.step()["expert_load"][0].sum() == 4 * 12 * 3
+
+
+def test_a_plain_backward_does_not_bring_back_the_last_steps_gradient():
+    model = DeepseekV3(replace(CONFIG, num_nextn_predict_layers=0))
+    trainer, stats = Trainer(model, lr=0, bias_update_rate=0), []
+    for _ in range(2):
+        trainer.forward_backward(TOKENS)
+        stats.append(trainer.step())
+        model(TOKENS).sum().backward()
+    torch.testing.assert_close(*stats)
+    with pytest.raises(UsageError, match="forward_backward first"):
+        trainer.step()
+
+
+def test_weights_loaded_later_are_not_overwritten_by_old_masters():
+    model, loaded = fresh().bfloat16(), DeepseekV3(CONFIG, seed=1).bfloat16().state_dict()
+    trainer = Trainer(model, torch.optim.Adagrad(model.parameters(), lr=0), bias_update_rate=0)
+    model.load_state_dict(loaded)
+    trainer.forward_backward(TOKENS)
+    trainer.step()
+    torch.testing.assert_close(model.state_dict(), loaded, rtol=0, atol=0)
+
+
+def test_selective_recomputation_repeats_autocast():
+    results = []
+    for recompute in ("none", "selective"):
+        model = parallelize(fresh(), Layout(recompute=recompute))
+        with torch.autocast("cpu"):
+            loss = model(TOKENS).float().square().mean()
+        results.append(torch.autograd.grad(loss, model.model.embed_tokens.weight))
+    torch.testing.assert_close(*results)
 
 
 def test_frozen_weights_stay_as_they_are():
