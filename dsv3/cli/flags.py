@@ -88,7 +88,7 @@ def add_rank_flags(parser: ArgumentParser) -> None:
 
 def layout_from(args: Namespace) -> Layout:
     given = {field.name: getattr(args, field.name, None) for field in fields(Layout)}
-    return Layout(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+    return Layout(**{name: value for name, value in given.items() if value is not None})
 
 
 class Batch(NamedTuple):

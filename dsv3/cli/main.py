@@ -20,7 +20,7 @@ RANK_COMMANDS = {name: f"dsv3.cli.{name}" for name in ("train", "verify", "gener
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
-        super().__init__(**options | {"allow_abbrev": False})
+        super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message.rstrip('.')}. See `{self.prog} --help`.")

@@ -21,7 +21,9 @@ def say(text: str, *, aside: bool = False) -> None:
         print(printable(text), file=sys.stderr if aside else sys.stdout, flush=True)
 
 
-def show_warning(message: Any, category: Any, filename: str, lineno: int, *_: Any) -> None:
+def show_warning(
+    message: Any, category: Any, filename: str, lineno: int, *_: Any, **__: Any
+) -> None:
     if category is UserWarning:
         say(f"warning: {message}", aside=True)
     elif speaks():

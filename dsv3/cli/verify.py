@@ -57,7 +57,7 @@ def _reference(setup: Setup, batch: flags.Batch, steps: int) -> "Reference":
         24 * weights,  # Float32 weights, gradients, two moments, and copies of the first two.
         setup.device,
         "the unsharded reference",
-        "Verify fewer or smaller layers, as with --set num_hidden_layers=4 --set n_routed_experts=16.",
+        "Shrink it, as with --set num_hidden_layers=4 --set n_routed_experts=16.",
     )
     setup.join()
     model = setup.fill(build(setup.config, device=setup.device, backend="eager", seed=setup.seed))

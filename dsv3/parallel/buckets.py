@@ -24,6 +24,11 @@ class Master:
     start: int  # Where that run starts in the flattened shard.
     owner: bool  # True on exactly one of the ranks that hold these same values.
 
+    @property
+    def gradient(self) -> Tensor:
+        assert self.values.grad is not None
+        return self.values.grad
+
 
 class Bucket:
     """Parameters whose gradients are ready together, and are summed over the same ranks.

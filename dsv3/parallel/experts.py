@@ -85,7 +85,8 @@ class Share(Dispatch):
         total = len(tokens.x)
         start, stop = (total * n // axis.size for n in (axis.index, axis.index + 1))
         self.padding = (0, 0, start, total - stop)
-        self.inner = dispatch(Tokens(*(t[start:stop] for t in tokens[:3])))
+        x, weights, experts = (t[start:stop] for t in tokens[:3])
+        self.inner = dispatch(Tokens(x, weights, experts))
 
     def receive(self) -> Tokens:
         return self.inner.receive()

@@ -24,7 +24,7 @@ def local_device(device: torch.device | str) -> torch.device:
     if device.type != "cuda":
         return device
     gpus, ranks = torch.cuda.device_count(), int(os.getenv("LOCAL_WORLD_SIZE", "1"))
-    if device.index is None and ranks > gpus or not gpus:
+    if (device.index is None and ranks > gpus) or not gpus:
         fewer = f"start at most {gpus} (--nproc-per-node), or " if gpus else ""
         raise UsageError(
             f"{ranks} rank(s) on this machine need a GPU each, but it has {gpus}; "

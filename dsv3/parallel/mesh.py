@@ -71,7 +71,7 @@ class Mesh:
         return self.axes[name]
 
     def host_group(self, purpose: str) -> dist.ProcessGroup:
-        """All ranks, over Gloo. A thread that talks beside the training needs a group of its own."""
+        """All ranks, over Gloo. A thread that talks beside the training needs its own group."""
         backend = "fake" if dist.get_backend() == "fake" else "gloo"
         return _group(dist.group.WORLD, purpose, (self["world"].ranks,), backend)
 

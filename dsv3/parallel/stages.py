@@ -44,7 +44,7 @@ def keep_stages(model: DeepseekV3, stages: list[Stage], embedding_copied: bool) 
 
 
 def balanced_split(layers: Sequence[float], tail: float, stages: int) -> tuple[int, ...]:
-    """Layers for each stage, so that the dearest is as cheap as can be. The last one adds `tail`."""
+    """Layers for each stage, so that the dearest is as cheap as can be. The last adds `tail`."""
     before = list(accumulate(layers, initial=0.0))
 
     @cache

@@ -109,7 +109,7 @@ class Trainer:
             self._passes.clear()
             raise NotFiniteError(f"{message} The weights were not updated.")
         if self.clip and size > self.clip:
-            foreach_mul([m.values.grad for m in self._masters.all], self.clip / (size + 1e-6))
+            foreach_mul([m.gradient for m in self._masters.all], self.clip / (size + 1e-6))
         self.optimizer.step()
         self._masters.publish()
         self._masters.clear()
@@ -123,7 +123,7 @@ class Trainer:
 
     def _gradient_norm(self) -> Tensor:
         """One norm over all meshes, in which each element counts once."""
-        owned = [m.values.grad for m in self._masters.all if m.owner]
+        owned = [m.gradient for m in self._masters.all if m.owner]
         norms = foreach_norm([torch.zeros(1, device=self._device), *owned])
         return Sum(self._parallel.mesh["world"])(torch.stack(norms).square().sum()).sqrt()
 
@@ -135,7 +135,7 @@ class Trainer:
         for name, loss in zip(LOSSES, losses.tolist(), strict=True):
             if not math.isfinite(loss):
                 return f"The layers' outputs are finite, but the {name} is {loss}."
-        own = [m.name for m in self._masters.all if not m.values.grad.isfinite().all()]  # type: ignore[union-attr]
+        own = [m.name for m in self._masters.all if not m.gradient.isfinite().all()]
         found = [own] * self._parallel.mesh["world"].size
         if self._parallel.distributed:
             dist.all_gather_object(found, own, self._parallel.mesh.cpu_group)

@@ -107,8 +107,7 @@ def _masters(trainer: Trainer, kind: str, expected: dict[str, Tensor], limit: fl
     own, held = {}, {}
     for master in trainer._masters.all:
         name, whole = master.name, expected[master.name]
-        got = master.values.detach() if kind == "weight" else master.values.grad
-        assert got is not None
+        got = master.values.detach() if kind == "weight" else master.gradient
         part = _box_of(whole, boxes[name])
         if got.shape != part.shape:
             part = part.flatten()[master.start : master.start + len(got)]
@@ -137,7 +136,9 @@ def _unequal(trainer: Trainer, held: dict[Any, Tensor]) -> list[str]:
         key: t.flatten().view(torch.uint8).cpu().numpy() for key, t in held.items() if t.numel()
     }
     digests = defaultdict(set)
-    for found in _from_all(trainer, {key: hashlib.sha256(b).digest() for key, b in bits.items()}):
+    for found in _from_all(
+        trainer, {key: hashlib.sha256(b.data).digest() for key, b in bits.items()}
+    ):
         for key, digest in found.items():
             digests[key].add(digest)
     return list(dict.fromkeys(key[0] for key, seen in digests.items() if len(seen) > 1))
