@@ -54,11 +54,6 @@ class Tokenizer(ABC):
             return []
         return [self.bos_id]
 
-    def save(self, folder: Path | str) -> None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, text in self.files.items():
-            (Path(folder) / name).write_text(text, encoding="utf-8")
-
     def fingerprint(self) -> str:
         return hashlib.sha256(json.dumps(self.files, sort_keys=True).encode()).hexdigest()
 
@@ -108,7 +103,7 @@ class JsonTokenizer(Tokenizer):
         self.vocab_size = max(self.engine.get_vocab().values(), default=-1) + 1
         beside = [path.with_name(name) for name in SETTINGS_FILES]
         self.files = {"tokenizer.json": text} | {p.name: read_text(p) for p in beside if p.exists()}
-        self.settings = _settings(path.parent)
+        self.settings = tokenizer_settings(path.parent)
         self.bos_id = self._special("bos_token") if self.settings.get("add_bos_token") else None
         self.eos_id = self._special("eos_token")
         wrapped = self.engine.encode("a")
@@ -148,14 +143,16 @@ def folder_tokenizer(folder: str | Path) -> Tokenizer | None:
     return load_tokenizer(path) if path.exists() else None
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
-        document = read_json(path) if path.exists() else {}
-        if not isinstance(document, dict):
-            raise file_error(path, "this must be a JSON object.")
-        settings |= document
-    return settings
+def tokenizer_settings(folder: Path) -> dict[str, Any]:
+    special = optional_object(folder / "special_tokens_map.json")
+    return special | optional_object(folder / "tokenizer_config.json")
+
+
+def optional_object(path: Path) -> dict[str, Any]:
+    document = read_json(path) if path.exists() else {}
+    if not isinstance(document, dict):
+        raise file_error(path, "this must be a JSON object.")
+    return document
 
 
 def _byte_definition() -> dict[str, Any]:

@@ -40,6 +40,12 @@ def test_bytes_lose_no_character(text):
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
+def save(tokenizer, folder):
+    folder.mkdir(exist_ok=True)
+    for name, text in tokenizer.files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+
+
 def test_ids_that_are_no_bytes_decode_without_an_error():
     assert ByteTokenizer().decode([104, 300, 0xE4, 105]) == "h\ufffd\ufffdi"
 
@@ -49,7 +55,7 @@ def test_transformers_reads_the_saved_bytes_tokenizer_alike(tmp_path):
 
     from dsv3.config import Config
 
-    ByteTokenizer().save(tmp_path)
+    save(ByteTokenizer(), tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(Config().to_dict()))
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     assert theirs(TEXT).input_ids == list(TEXT.encode())
@@ -57,7 +63,7 @@ def test_transformers_reads_the_saved_bytes_tokenizer_alike(tmp_path):
 
 
 def test_only_a_real_tokenizer_needs_the_extra(tmp_path, monkeypatch):
-    ByteTokenizer().save(tmp_path / "bytes")
+    save(ByteTokenizer(), tmp_path / "bytes")
     write_bpe(tmp_path / "bpe")
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     assert isinstance(folder_tokenizer(tmp_path / "bytes"), ByteTokenizer)
@@ -81,7 +87,7 @@ def test_start_token_is_added_once_and_only_when_asked_for(tmp_path):
 def test_saving_keeps_the_settings_and_the_chat_template(tmp_path):
     source = write_bpe(tmp_path / "a", add_bos_token=True)
     (source / "chat_template.jinja").write_text("{{ messages }}")
-    load_tokenizer(source).save(tmp_path / "b")
+    save(load_tokenizer(source), tmp_path / "b")
     assert load_tokenizer(tmp_path / "b").fingerprint() == load_tokenizer(source).fingerprint()
     assert (tmp_path / "b" / "chat_template.jinja").read_text() == "{{ messages }}"
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dsv3.errors import UsageError
-from dsv3.files import file_error, read_json, read_text
+from dsv3.files import file_error, read_text
+from dsv3.tokenizer import optional_object, tokenizer_settings
 
 MAX_GROWTH = 2**20  # Characters that a template may add to the messages.
 # These tags mark the assistant's text for training, and change nothing in it.
@@ -17,8 +18,7 @@ _MARKS = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
 def render_chat(folder: Path, messages: Sequence[Mapping[str, str]]) -> str:
     """The text that asks for the assistant's reply to `messages`, start token and all."""
-    settings = _object(folder / "special_tokens_map.json")
-    settings |= _object(folder / "tokenizer_config.json")
+    settings = tokenizer_settings(folder)
     path, source = _template(folder, settings)
     special = {
         name: value.get("content") if isinstance(value, dict) else value
@@ -45,7 +45,7 @@ def _template(folder: Path, settings: Mapping[str, Any]) -> tuple[Path, str]:
     path, source = folder / "tokenizer_config.json", settings.get("chat_template")
     if source is None:
         path = folder / "chat_template.json"
-        source = _object(path).get("chat_template")
+        source = optional_object(path).get("chat_template")
     if isinstance(source, list):
         named = (entry for entry in source if isinstance(entry, dict))
         source = next((e.get("template") for e in named if e.get("name") == "default"), None)
@@ -75,10 +75,3 @@ def _sandbox() -> Any:
 
 def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
-
-
-def _object(path: Path) -> dict[str, Any]:
-    document = read_json(path) if path.exists() else {}
-    if not isinstance(document, dict):
-        raise file_error(path, "this must be a JSON object.")
-    return document
