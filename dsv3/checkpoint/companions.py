@@ -3,8 +3,6 @@
 from fnmatch import fnmatch
 from pathlib import Path
 
-from torch import nn
-
 from dsv3.files import file_error
 from dsv3.tokenizer import TOKENIZER_FILES, Tokenizer
 
@@ -16,6 +14,7 @@ COMPANIONS = (
     "modeling_*.py",
     "LICENSE*",
 )
+MODEL_FILES = ("config.json", "*.safetensors", "*.safetensors.index.json", *COMPANIONS)
 MAX_BYTES = 2**28
 
 
@@ -33,12 +32,12 @@ def read_companions(folder: Path) -> dict[str, bytes]:
     return files
 
 
-def remember_companions(model: nn.Module, folder: Path) -> None:
+def remember_companions(model: object, folder: Path) -> None:
     """Keeps their contents on the model, since the folder may be gone by the time it is saved."""
     vars(model)["companions"] = read_companions(folder)
 
 
-def companions_of(model: nn.Module) -> dict[str, bytes]:
+def companions_of(model: object) -> dict[str, bytes]:
     return vars(model).get("companions", {})
 
 

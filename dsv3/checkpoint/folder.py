@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dsv3.checkpoint import names
 from dsv3.checkpoint.block_scales import block_size, dequantise, scale_shape
-from dsv3.checkpoint.companions import COMPANIONS
+from dsv3.checkpoint.companions import MODEL_FILES
 from dsv3.checkpoint.step_folder import is_step_folder
 from dsv3.checkpoint.tensor_files import DTYPES, Box, Entry, read_header
 from dsv3.config import Config
@@ -38,7 +38,7 @@ class Weight(NamedTuple):
 
 class Folder:
     def __init__(self, source: str | Path) -> None:
-        self.path = locate(source, ["config.json", "*.safetensors", INDEX, *COMPANIONS])
+        self.path = locate(source, MODEL_FILES)
         if not self.path.is_dir():
             raise file_error(self.path, "this is a file. Name the folder that holds the weights.")
         if is_step_folder(self.path):

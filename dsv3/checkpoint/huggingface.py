@@ -40,11 +40,6 @@ def load_pretrained(
     config = config or source.config
     places = _places(config, source)
     model = build(config, layout=layout, device=device, dtype=dtype, backend=backend)
-    for layer, router in model.routers().items():
-        # transformers keeps the routers of a 16-bit model in float32. Rounding would reroute.
-        kept = source.dtype(places[f"model.layers.{layer}.mlp.gate.weight"]) == torch.float32
-        if kept and dtype.itemsize == source.dtype(names.EMBEDDING).itemsize == 2:
-            router.float()
     _fill(model, source, places)
     return model
 
@@ -142,6 +137,11 @@ def _places(config: Config, source: Folder) -> dict[str, str]:
 @torch.no_grad()
 def _fill(model: DeepseekV3, source: Folder, places: dict[str, str]) -> None:
     remember_companions(model, source.path)
+    for layer, router in model.routers().items():
+        # transformers keeps the routers of a 16-bit model in float32. Rounding would reroute.
+        kept = source.dtype(places[f"model.layers.{layer}.mlp.gate.weight"]) == torch.float32
+        if kept and router.weight.itemsize == source.dtype(names.EMBEDDING).itemsize == 2:
+            router.float()
     for piece in pieces(model):
         for name, box, view in local_parts(piece):
             view.copy_(source.read(places[name], box))

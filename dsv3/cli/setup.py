@@ -37,7 +37,7 @@ class Setup:
 
         launch.join(self.device, self.timeout)
 
-    def model(self, training: bool = False) -> "DeepseekV3":
+    def model(self, training: bool = False, filled: bool = True) -> "DeepseekV3":
         """For training it is float32, so that the `Trainer` can take exact masters from it."""
         import torch
 
@@ -54,7 +54,7 @@ class Setup:
             seed=self.seed,
             training=training,
         )
-        return self.fill(model)
+        return self.fill(model) if filled else model
 
     def fill(self, model: "DeepseekV3") -> "DeepseekV3":
         from dsv3.checkpoint.huggingface import load_weights
@@ -107,5 +107,7 @@ def weights_folder(source: str) -> Path | None:
     """None for a preset or a config.json."""
     if source.lower() in PRESETS:
         return None
-    path = locate(source, ["*.json", "*.safetensors", "*.jinja"], PRESETS)
+    from dsv3.checkpoint.companions import MODEL_FILES
+
+    path = locate(source, MODEL_FILES, PRESETS)
     return path if path.is_dir() else None

@@ -3,14 +3,16 @@ import json
 import os
 import shutil
 from dataclasses import replace
+from fnmatch import fnmatch
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from dsv3 import Config, load_pretrained, save_pretrained
+from dsv3 import Config, DeepseekV3, load_pretrained, save_pretrained
 from dsv3.checkpoint import writing
 from dsv3.checkpoint.huggingface import folder_config, load_weights
+from dsv3.cli.setup import weights_folder
 from dsv3.errors import UsageError
 from dsv3.tokenizer import ByteTokenizer, folder_tokenizer
 from tests.checkpoint.folders import (
@@ -78,7 +80,11 @@ def test_float32_routers_in_a_bfloat16_folder_are_not_rounded(tmp_path):
     tensors = tensors_in(tmp_path / "b")
     assert tensors["model.layers.1.mlp.gate.weight"].dtype == torch.float32
     assert not differing(resaved(tmp_path / "b", dtype=torch.bfloat16), tensors)
-    assert load_pretrained(tmp_path / "b", dtype=torch.bfloat16)(TOKENS).isfinite().all()
+    model = load_pretrained(tmp_path / "b", dtype=torch.bfloat16)
+    assert model(TOKENS).isfinite().all()
+    commands = DeepseekV3(model.config).bfloat16()
+    load_weights(commands, tmp_path / "b")
+    assert not differing(commands.state_dict(), model.state_dict())
 
 
 def test_the_prediction_module_is_saved_with_its_copies(tmp_path):
@@ -201,3 +207,13 @@ def test_a_hub_name_loads_from_the_clients_links(tmp_path, monkeypatch):
         (snapshot / path.name).symlink_to(path)
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(snapshot))
     assert load_pretrained("owner/model").config == SMALL
+
+
+def test_the_commands_fetch_the_files_that_are_saved_again(tmp_path, monkeypatch):
+    def download(name, allow_patterns):
+        for file in ("model.safetensors.index.json", "tiktoken.model", "modeling_x.py", "LICENSE"):
+            assert any(fnmatch(file, pattern) for pattern in allow_patterns), file
+        return str(tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert weights_folder("owner/model") == tmp_path
