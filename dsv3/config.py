@@ -120,6 +120,8 @@ class Config:
         if isinstance(source, str) and source.lower() in PRESETS:
             return cls(**PRESETS[source.lower()])
         path = locate(source, ["config.json"], PRESETS)
+        if not (path / "config.json").exists() and (path / "model" / "config.json").exists():
+            raise file_error(path, f"it has no config.json. Did you mean {path / 'model'}?")
         path = path / "config.json" if path.is_dir() else path
         document = read_json(path)
         try:

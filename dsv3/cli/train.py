@@ -2,7 +2,7 @@
 
 import warnings
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,21 +52,21 @@ def run(args: Namespace) -> int:
     setup = set_up(args)
     from dsv3.checkpoint.series import resumable
     from dsv3.parallel.launch import on_rank_zero
+    from dsv3.tokenizer import ByteTokenizer
     from dsv3.training import loop, run_folder
     from dsv3.training.data import load_data, ready_made_length
     from dsv3.training.run import Run
 
+    args.out = args.out and args.out.expanduser()
     args.seq_len = args.seq_len or ready_made_length(args.data)
     batch = flags.batch_from(args, setup.layout, setup.config)
     tokenizer = _tokenizer(args, setup)
-    vocab_size = setup.config.vocab_size
-    data = load_data(
-        args.data, args.eval_data, tokenizer, seq_len=batch.seq_len, vocab_size=vocab_size
-    )
+    sizes = {"seq_len": batch.seq_len, "vocab_size": setup.config.vocab_size}
+    data = load_data(args.data, args.eval_data, tokenizer or ByteTokenizer(), **sizes)
     setup.join()
     on_rank_zero(lambda: run_folder.check(args.out, args.resume))
     saved = args.resume and args.out and on_rank_zero(lambda: resumable(args.out, setup.config))
-    model = (replace(setup, folder=None) if saved else setup).model(training=True)
+    model = setup.model(training=True, filled=not saved)
 
     if args.lr is None:
         args.lr = loop.usual_lr(setup.config, fresh=not setup.folder)
@@ -101,7 +101,7 @@ def _finish(job: "Run", args: Namespace, backend: str) -> int:
                 if speaks():
                     progress.show(metrics)
         if job.stopped_by:
-            then = f"Go on with --resume --out {job.out}"
+            then = f"To go on, repeat the command with --resume --out {job.out}"
             say(f"Stopped, and saved step {job.position.step}. {then}", aside=args.json)
         else:
             say(f"Saved the model in {job.save_model()}", aside=args.json)
@@ -112,13 +112,20 @@ def _finish(job: "Run", args: Namespace, backend: str) -> int:
     return 128 + job.stopped_by if job.stopped_by else 0
 
 
-def _tokenizer(args: Namespace, setup: Setup) -> "Tokenizer":
-    from dsv3.tokenizer import folder_tokenizer, load_tokenizer
+def _tokenizer(args: Namespace, setup: Setup) -> "Tokenizer | None":
+    """None for ids from a tokenizer that nothing names. The model must not claim to read bytes."""
+    from dsv3.tokenizer import ByteTokenizer, folder_tokenizer, load_tokenizer
+    from dsv3.training.token_files import is_token_file
 
     if args.tokenizer:
         return load_tokenizer(args.tokenizer)
     if setup.folder and (own := folder_tokenizer(setup.folder)):
         return own
+    ids = [path and is_token_file(path.expanduser()) for path in (args.data, args.eval_data)]
+    if ids[0] and setup.config.vocab_size > ByteTokenizer.vocab_size:
+        if args.eval_data and not ids[1]:
+            warnings.warn("--eval-data is read as bytes unless you give --tokenizer.", stacklevel=1)
+        return None
     if setup.folder:
         warnings.warn(
             f"{setup.folder} has no tokenizer, so text is read as bytes; if its weights were "

@@ -26,11 +26,8 @@ from dsv3.training.data import Sequences
 from dsv3.training.trainer import Trainer
 
 SAMPLED_SEQUENCES = 64
-_NO_BEARING = (
-    "micro_batch_size",
-    "eval_every",
-    "eval_batches",
-)  # On the weights, but for rounding.
+# On the weights, but for rounding.
+_NO_BEARING = ("micro_batch_size", "eval_every", "eval_batches")
 
 
 class Run:
@@ -41,7 +38,7 @@ class Run:
         trainer: Trainer,
         recipe: loop.Recipe,
         data: tuple[Sequences, Sequences | None],
-        tokenizer: Tokenizer,
+        tokenizer: Tokenizer | None,
         out: Path,
         keep: int,
     ) -> None:
@@ -51,7 +48,8 @@ class Run:
         self.series = Series(out, state, keep)
         settings = {k: v for k, v in asdict(recipe).items() if k not in _NO_BEARING}
         settings["dtype"] = str(compute_dtype(trainer.model)).removeprefix("torch.")
-        settings |= {"data": _fingerprint(data[0]), "tokenizer": tokenizer.fingerprint()[:16]}
+        settings["data"] = _fingerprint(data[0])
+        settings["tokenizer"] = tokenizer and tokenizer.fingerprint()[:16]
         self.position = Position(0, 0, settings, {})
         self.stopped_by = 0  # A signal's number.
         torch.manual_seed(recipe.seed)

@@ -4,6 +4,7 @@ import shutil
 import signal
 import tarfile
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed.run import get_args_parser
 
+from dsv3 import Config
 from dsv3.checkpoint import chunks, training_state
 from dsv3.checkpoint.convert import convert
 from dsv3.cli import stopping
@@ -241,3 +243,36 @@ def test_format_1_still_resumes(out):
     train(out, "--resume", "--lr=0.05", *(f"--set={field}" for field in model))
     losses = {line["step"]: line["loss"] for line in metrics(out)}
     assert losses == pytest.approx({2: 3.376021, 3: 3.332575, 4: 3.279741}, abs=2e-5)
+
+
+def test_resume_makes_no_weights_that_it_would_overwrite(unbroken, halfway, monkeypatch):
+    monkeypatch.delattr("dsv3.cli.setup.Setup.fill")
+    with monkeypatch.context() as patch:  # Memory that is never filled must never count.
+        patch.setattr(torch, "empty_like", partial(torch.full_like, fill_value=math.nan))
+        train(halfway, "--resume")
+    assert_same_run(halfway, unbroken)
+
+
+def test_a_tilde_in_out_does_not_split_the_run_over_two_folders(unbroken, out, monkeypatch):
+    monkeypatch.setenv("HOME", str(out.parent))
+    monkeypatch.chdir(out.parent)
+    train(out, "--out=~/run")
+    assert_same_run(out, unbroken)
+
+
+@pytest.mark.filterwarnings("error")
+def test_ids_of_another_tokenizer_do_not_replace_it_by_bytes(out):
+    train(out, "--set=vocab_size=300", "--steps=1")
+    assert contents(out / "model").keys() == {"config.json", "model.safetensors"}
+    own = {"tiktoken.model": b"ranks", "tokenizer_config.json": b"{}"}  # As Kimi K2 has it.
+    for name, data in own.items():
+        (out / "model" / name).write_bytes(data)
+    tuned = out.with_name("tuned")
+    train(tuned, "--model", out / "model", "--set=vocab_size=300", "--steps=1")
+    assert own.items() < contents(tuned / "model").items()
+    assert not (tuned / "model" / "tokenizer.json").exists()
+
+
+def test_a_run_is_not_taken_for_its_model(unbroken):
+    with pytest.raises(UsageError, match=f"Did you mean {unbroken / 'model'}"):
+        Config.load(unbroken)
