@@ -1,9 +1,12 @@
 """Compile what the real wrappers would launch on a GPU, without one, and read the machine code."""
 
 import re
+import struct
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+from tempfile import NamedTemporaryFile
 from typing import Any
 from unittest.mock import patch
 
@@ -67,7 +70,9 @@ class Compiler(Target):
             workload()
 
     def reports(self) -> list[Report]:
-        return [_report(self.arch, *each) for each in self.kernels.values()]
+        builds = self.kernels.values()
+        listings = _disassemble(self.arch, [_code(kernel) for kernel, _ in builds])
+        return [_report(self.arch, *b, text) for b, text in zip(builds, listings, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -86,13 +91,34 @@ class _Driver:
         return None
 
 
-def _report(arch: int, kernel: Any, options: dict[str, Any]) -> Report:
+def _output(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _code(kernel: Any) -> bytes:
+    """The executable sections of a kernel's cubin, which is a 64-bit ELF file."""
+    elf = kernel.asm["cubin"]
+    table, entry, count = struct.unpack_from("<40xQ10xHH", elf)
+    sections = [struct.unpack_from("<8xQ8xQQ", elf, table + i * entry) for i in range(count)]
+    return b"".join(elf[start : start + size] for flags, start, size in sections if flags & 4)
+
+
+def _disassemble(arch: int, codes: list[bytes]) -> list[str]:
+    """All in one call, as the disassembler takes as long to start as a kernel takes to compile."""
+    if not codes:
+        return []
+    with NamedTemporaryFile(buffering=0) as file:
+        file.write(b"".join(codes))
+        chip = f"SM{arch}a" if arch >= 90 else f"SM{arch}"
+        text = _output(triton.knobs.nvidia.nvdisasm.path, "--no-dataflow", "-b", chip, file.name)
+    lines = iter(re.findall(r"/\*[\da-f]{4,}\*/.*", text))  # One for each instruction of 16 bytes.
+    return ["\n".join(islice(lines, len(code) // 16)) for code in codes]
+
+
+def _report(arch: int, kernel: Any, options: dict[str, Any], listing: str) -> Report:
     cubin = kernel.metadata_group[f"{kernel.name}.cubin"]
-    tool = triton.knobs.nvidia.cuobjdump.path
-    multiplies = "tt.dot" in kernel.asm["ttir"]  # Disassembly is slow, and tells only of these.
-    command = [tool, "--dump-resource-usage", *["--dump-sass"] * multiplies, cubin]
-    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    used = {name: int(amount) for name, amount in re.findall(r"(REG|STACK):(\d+)", listing)}
+    usage = _output(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin)
+    used = {name: int(amount) for name, amount in re.findall(r"(REG|STACK):(\d+)", usage)}
     opcodes = set(re.findall(r"\b[A-Z]{4,}\b", listing))
     report = Report(
         name=kernel.name.removesuffix("_kernel"),

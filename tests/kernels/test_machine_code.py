@@ -34,6 +34,8 @@ def test_machine_code(found):
                 assert kernel["tensor_core"] == [instruction]
                 assert kernel["buffers"] >= 3
                 assert ("UTMALDG" in kernel["copy"]) == (target != "sm_80")
+            else:
+                assert not kernel["tensor_core"], "it was given a neighbour's instructions"
 
     assert len(set(found["builds"])) == 1, "a new token count compiled anew"
 
