@@ -1,0 +1,112 @@
+"""What the fused experts promise, through the model's own modules and the trainer."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from dsv3 import Config
+from dsv3.backends import get_backend
+from dsv3.model.moe import MoE
+from dsv3.parallel import experts, masters
+from tests.parallel.layouts import trainer_for
+from tests.ranks import on_ranks
+
+pytest.importorskip("triton")
+from tests.kernels.helpers import Calls
+
+T, D, K, WIDTH = 4096, 7168, 8, 2048
+
+
+def routed_layer(model="deepseek-v3"):
+    """It has no values, so any wait on the host is an error."""
+    with torch.device("meta"):
+        moe = MoE(replace(Config.load(model), n_shared_experts=0), get_backend("triton"))
+        return moe.bfloat16(), torch.empty(1, T, D, dtype=torch.bfloat16, requires_grad=True)
+
+
+def launches(model):
+    moe, x = routed_layer(model)
+    with Calls() as forward:
+        y, _ = moe(x)
+    with Calls() as backward:
+        torch.autograd.grad(y, [x, *moe.parameters()], torch.empty_like(y))
+    return forward.names, backward.names
+
+
+def test_launches_stay_within_8_and_11_whatever_the_number_of_experts():
+    forward, backward = launches("deepseek-v3")
+    assert len(forward) <= 8 and len(backward) <= 11 and (forward, backward) == launches("kimi-k2")
+
+
+@pytest.mark.xfail(strict=True, reason="an 11th casts the float32 logits' gradient to bfloat16")
+def test_launches_are_at_most_10_backward():
+    _, backward = launches("deepseek-v3")
+    assert len(backward) <= 10, backward
+
+
+def test_backward_keeps_little_beyond_the_input_and_the_up_projections():
+    (moe, x), kept = routed_layer(), set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.add(t.untyped_storage()), id):
+        moe(x)
+    kept -= {weight.untyped_storage() for weight in moe.parameters()}
+    assert 1 <= sum(storage.nbytes() for storage in kept) / (2 * T * D + 4 * T * K * WIDTH) <= 1.1
+
+
+def test_a_whole_layer_waits_on_the_host_once_under_ep():
+    moe, x = routed_layer()
+    sizes = {"ep_etp": 8, "ep": 8, "etp": 1}
+    mesh = {name: SimpleNamespace(size=size, index=0) for name, size in sizes.items()}
+    moe.dispatch = partial(experts.Travel, mesh=mesh, held=32, backend=moe.gate.backend)
+    with (
+        mock.patch.object(torch.Tensor, "tolist", return_value=[[T // 2] * 8] * 4) as wait,
+        mock.patch.object(experts.AllToAll, "__call__", lambda _, t: t),
+        mock.patch.object(experts, "Exchange", lambda t, *_: SimpleNamespace(wait=lambda: t)),
+        mock.patch.object(experts, "exchange", lambda t, *_: t),
+    ):
+        moe(x)[0].sum().backward()
+    assert wait.call_count == 1 and x.grad.shape == x.shape
+
+
+def gradients(case, fused):
+    """Of four micro-batches in bfloat16, and how many weights' gradients went through a sink."""
+    model = {"num_hidden_layers": 4, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0}
+    sink, buffers = masters.BucketedMasters._sink, set()
+
+    def counted(self, buffer, add):
+        buffers.add(id(buffer))
+        sink(self, buffer, add)
+
+    with (
+        mock.patch.object(masters.BucketedMasters, "_sink", counted),
+        nullcontext() if fused else mock.patch.object(masters, "attach_sink"),
+    ):
+        trainer = trainer_for(case | {"model": model, "dtype": "bfloat16", "micro": 1})[0]
+    generator = torch.Generator().manual_seed(trainer.data_rank)
+    trainer.forward_backward(torch.randint(53, (4, 5), generator=generator))
+    projections = sum("_proj" in name for name, _ in trainer.model.named_parameters())
+    assert len(buffers) >= projections if fused else not buffers, (case, len(buffers), projections)
+    return [master.values.grad for master in trainer._masters.all]
+
+
+def worst_errors(cases):
+    pairs = [zip(gradients(case, True), gradients(case, False), strict=True) for case in cases]
+    errors = [[(a - b).norm() / (b.norm() + 1e-9) for a, b in each] for each in pairs]
+    return [torch.stack(each).max().item() for each in errors]
+
+
+SCHEDULES = "1f1b", "gpipe", "interleaved", "zero-bubble", "dualpipev"
+LAYOUTS = [{"zero": 0}, {"zero": 1}, {"tp": 2}, *({"pp": 2, "schedule": s} for s in SCHEDULES)]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels don't take CPU tensors here")
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
+def test_sinks_take_every_projections_gradient_and_match_the_unfused_one(backend):
+    cases = [layout | {"backend": backend} for layout in LAYOUTS]
+    for errors in on_ranks(2, worst_errors, cases, timeout=3000):
+        # Autograd rounds each micro-batch's gradient to bfloat16; a sink need not.
+        assert all(error < 2**-7 for error in errors), list(zip(cases, errors, strict=True))
