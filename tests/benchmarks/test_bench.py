@@ -1,11 +1,12 @@
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from dsv3.backends.fast import TorchBackend
 from dsv3_tools.__main__ import main
-from dsv3_tools.benchmarks import measure
+from dsv3_tools.benchmarks import experts, measure
 from dsv3_tools.benchmarks.cases import Case
 
 SMALL = ["--model", "tiny", "--device", "cpu", "--seq-len", "8", "--batch-size", "2"]
@@ -89,8 +90,30 @@ def test_contenders_take_turns_and_a_broken_peer_hides_nothing(monkeypatch):
         "x": lambda: 1 / 0,
     }
     ours, eager, broken = measure.measure(Case("", runs, torch.float32), torch.device("cpu"), 3)
-    assert order[2:] == ["ours", "eager", "eager", "ours", "ours", "eager"]
+    assert order == ["ours", "eager", "eager", "ours", "ours", "eager"]
     assert (ours["peak_bytes"], eager["ratio"], broken["status"]) == (1024, 2.0, "failed")
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "suites"),
+    [(KeyboardInterrupt, 130, {"routing"}), (RuntimeError, 1, {"routing", "sort", "gemm"})],
+)
+def test_an_interrupt_or_a_broken_suite_loses_no_result(bench, monkeypatch, error, status, suites):
+    monkeypatch.setattr(experts, "sort_and_combine", Mock(side_effect=error))
+    rows = bench("routing", "sort", "gemm", "--routing", "even", "--json", status=status)["results"]
+    assert {row["suite"] for row in rows} == suites and rows[0]["median_ms"]
+
+
+def test_the_defaults_spare_a_cpu(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+    monkeypatch.setattr("dsv3_tools.bench._run_suite", suite := Mock())
+
+    def work(*arguments):
+        assert main(["bench", "--device", "cpu", *arguments]) == 0
+        return suite.call_args.args[2].tokens, suite.call_args.args[3].repeats
+
+    assert work() == (1024, 3) and work("cpu") == (1024, 10)
+    assert work("gemm", "--backend", "triton")[0] == 8
 
 
 def test_a_saved_run_is_compared_case_by_case(bench, tmp_path):

@@ -1,6 +1,7 @@
 """Check our results against the peers', then time both in turn."""
 
 import os
+import traceback
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -51,7 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--experts", type=size, help="how many this rank holds (default: all that fit easily)")
     add("--csv", type=Path, metavar="FILE", help="the GEMMs from `dsv3 layouts --format csv`")
     add("--compile", action="store_true", help=f"compile ours, in {', '.join(COMPILED_SUITES)}")
-    add("--repeats", type=size, default=10, help="timings of each contender (default: 10)")
+    add("--repeats", type=size, help="timings of each (default: 10; 3 for all suites on a CPU)")
     add("--threads", type=size, default=1, help="on a CPU (default: 1)")
     add("--compare", type=Path, metavar="JSON", help="an earlier run, saved from --json")
 
@@ -74,17 +75,25 @@ def run(args: Namespace) -> int:
         torch.set_num_threads(args.threads)
         if args.backend == "triton":
             os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
+    everything = args.device == "cpu" and not (args.suites or args.csv)
+    args.repeats = args.repeats or (3 if everything else 10)
     plan = [(name, suite, s) for name, suite in _suites(args) for s in _settings(args, name)]
     document = report.machine(args.device)
     document.update(peaks={}, results=[], notes=[])
-    for name, suite, setting in plan:
-        say(f"{name}: {setting.model}, {_named(setting.dtype)} ...", aside=True)
-        _run_suite(name, suite, setting, args, document)
+    status = 0
+    try:
+        for name, suite, setting in plan:
+            say(f"{name}: {setting.model}, {_named(setting.dtype)} ...", aside=True)
+            _run_suite(name, suite, setting, args, document)
+    except KeyboardInterrupt:
+        document["notes"].append("Interrupted: these are the cases that had finished.")
+        status = 130
     if saved:
         report.compare(document, *saved)
     document["notes"] = list(dict.fromkeys(document["notes"]))
     print_json(document) if args.json else report.show(document)
-    return int(any(r["contender"] == "ours" and r["status"] != "ok" for r in document["results"]))
+    ours = [row for row in document["results"] if row["contender"] == "ours"]
+    return status or int(any(row["status"] != "ok" for row in ours))
 
 
 def _suites(args: Namespace) -> list[tuple[str, Suite]]:
@@ -122,6 +131,8 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
         "csv" if args.csv else "small": CPU_MODEL
     }
     usual = ["bfloat16"] if gpu else ["float32", "bfloat16"] if suite == "cpu" else ["float32"]
+    # Interpreted kernels are slow, and only checked.
+    batch, length = (1, 4096) if gpu else (1, 8) if args.backend == "triton" else (4, 256)
     for name, config in models.items():
         config = config.override(args.set)
         if args.experts and args.experts < config.num_experts_per_tok:
@@ -135,8 +146,8 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
             device=device,
             dtype=torch.float32,
             backend=get_backend(args.backend).on(device).name,
-            batch_size=args.batch_size or (1 if gpu else 4),
-            seq_len=args.seq_len or (4096 if gpu else 256),
+            batch_size=args.batch_size or batch,
+            seq_len=args.seq_len or length,
             routings=(args.routing,) if args.routing else ("even", "skewed"),
             held=args.experts,
             compile=args.compile,
@@ -172,9 +183,15 @@ def _run_suite(
                 if row.get(rate := "tflops" if case.flops else "gb_per_s"):
                     row["share_of_peak"] = row[rate] / document["peaks"][dtype][rate]
                 document["results"].append(about | {"dtype": dtype} | row)
-    except torch.OutOfMemoryError as error:  # The other suites and models may still fit.
+    except UsageError:
+        raise
+    except Exception as error:  # What has been measured stays, and the other suites may still run.
         failure = {"case": "the rest", "contender": "ours", "status": "failed"}
-        hint = f"out of memory; use fewer --experts or a shorter --seq-len. {error}"
+        if isinstance(error, torch.OutOfMemoryError):
+            hint = f"out of memory; use fewer --experts or a shorter --seq-len. {error}"
+        else:
+            hint = f"{type(error).__name__}: {error}"
+            traceback.print_exc()
         document["results"].append(about | failure | {"message": hint[:300]})
 
 

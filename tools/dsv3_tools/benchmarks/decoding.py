@@ -25,7 +25,8 @@ def latent_attention(setting: Setting) -> Iterator[Case]:
     """All heads are bound by arithmetic; the 16 of a `tp` rank, by reading the cache."""
     c, many, length = setting.config, 64 * setting.batch_size, setting.seq_len
     heads, latent = c.num_attention_heads, c.kv_lora_rank
-    shapes = (1, heads, 8 * length), (many, heads, length), (many, min(heads, 16), length)
+    # On a GPU each cache is larger than L2, so that repeated calls still read it from memory.
+    shapes = (1, heads, 32 * length), (many, heads, length), (many, min(heads, 16), length)
     for batch, own, keys in dict.fromkeys(shapes):
         q = setting.random(batch, 1, own, latent + c.qk_rope_head_dim)
         cache = setting.random(batch, keys, q.shape[-1])

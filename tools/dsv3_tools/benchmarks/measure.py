@@ -16,7 +16,8 @@ from dsv3_tools.benchmarks.cases import CEILING, OURS, REFERENCE, Case
 
 Row = dict[str, Any]
 LIMITS = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # Of the relative error.
-SHORTEST_SAMPLE = 5e-3  # Seconds. Quicker work is repeated within a sample.
+# Seconds. Quicker work is repeated within a sample. A GPU idles until a sample's first launch.
+SHORTEST_SAMPLE = {"cpu": 5e-3, "cuda": 25e-3}
 FAR_BEHIND = 4  # A contender this many times slower than ours is timed three times only.
 
 
@@ -32,7 +33,7 @@ def measure(case: Case, device: torch.device, repeats: int) -> list[Row]:
         low, _, high = statistics.quantiles(seconds, method="inclusive") if seconds[1:] else [0] * 3
         rows[name] |= {
             "median_ms": 1e3 * median,
-            "spread": (high - low) / median,
+            "spread": (high - low) / median if seconds[1:] else None,
             "samples": len(seconds),
             "tflops": case.flops / median / 1e12 if case.flops else None,
             "gb_per_s": case.bytes / median / 1e9 if case.bytes else None,
@@ -89,14 +90,20 @@ def _error(found: Sequence[Tensor], wanted: Sequence[Tensor], routed: bool) -> f
 def _in_turn(
     runs: Mapping[str, Callable[[], object]], device: torch.device, repeats: int
 ) -> dict[str, list[float]]:
-    """Each round times every contender once, so that a change in the machine's load hits all."""
-    warm = {name: _seconds(run, device, 1) for name, run in runs.items()}
+    """Each round times every contender once, so that a change in the machine's load hits all.
+
+    Compiling and tuning are over by now, since each has run for its check.
+    """
+    calls = dict.fromkeys(runs, 1)
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for number in range(repeats):
         for name in list(runs)[:: -1 if number % 2 else 1]:
             if number < 3 or min(samples[name]) < FAR_BEHIND * min(samples.get(OURS, [math.inf])):
-                calls = math.ceil(SHORTEST_SAMPLE / warm[name])
-                samples[name].append(_seconds(runs[name], device, calls))
+                seconds = _seconds(runs[name], device, calls[name])
+                if not number and seconds < SHORTEST_SAMPLE[device.type]:
+                    calls[name] = math.ceil(SHORTEST_SAMPLE[device.type] / seconds)
+                    seconds = _seconds(runs[name], device, calls[name])
+                samples[name].append(seconds)
     return samples
 
 
