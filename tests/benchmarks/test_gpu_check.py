@@ -1,5 +1,5 @@
 import json
-import subprocess
+import sys
 from contextlib import redirect_stderr, redirect_stdout
 
 import pytest
@@ -23,16 +23,15 @@ def assert_rehearsed(out):
 
 def test_every_step_runs_on_a_cpu(tmp_path, monkeypatch):
     """Our own commands run in this process, which spares five imports of torch."""
-    start = subprocess.run
+    start = gpu_check._within
 
-    def run(command, stdout, stderr, **options):
+    def run(seconds, command, stdout, stderr, **options):
         if command[2] == "pytest":
-            return start(command, stdout=stdout, stderr=stderr, **options)
-        with redirect_stdout(stdout), redirect_stderr(stderr), monkeypatch.context() as inner:
-            inner.setattr(subprocess, "run", start)
-            return subprocess.CompletedProcess(command, dsv3(command[3:]))
+            return start(seconds, command, stdout=stdout, stderr=stderr, **options)
+        with redirect_stdout(stdout), redirect_stderr(stderr):
+            return "FAILED" if dsv3(command[3:]) else "ok"
 
-    monkeypatch.setattr(subprocess, "run", run)
+    monkeypatch.setattr(gpu_check, "_within", run)
     assert_rehearsed(tmp_path / "out")
 
 
@@ -59,6 +58,22 @@ def test_a_failure_or_a_hang_does_not_stop_the_rest(tmp_path):
     report = (tmp_path / "report.md").read_text()
     for words in "hangs | OUT OF TIME", "fails | FAILED", "the cause", "works | ok", "\n42\n":
         assert words in report
+
+
+def test_a_late_step_may_still_print_what_it_has_found(tmp_path):
+    script = "import time\ntry: time.sleep(600)\nfinally: print('half done')"
+    result = gpu_check.take(Step("late", ["-S", "-c", script], 1), tmp_path, 3)
+    assert result["status"] == "OUT OF TIME" and result["output"].startswith("half done")
+
+
+def test_the_gpu_tests_need_no_optional_package_or_plugin(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "hypothesis", None)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    hide = "sys.modules.update(hypothesis=None, transformers=None, safetensors=None)"
+    script = f"import sys, pytest; {hide}; sys.exit(pytest.main())"
+    arguments = gpu_check.plan(tmp_path, rehearsal=False)[0].arguments[2:]
+    result = gpu_check.take(Step("tests", ["-c", script, *arguments, "--co"], 1), tmp_path, 800)
+    assert result["status"] == "ok", result["output"]
 
 
 def test_no_gpu_and_a_used_folder_are_refused_with_the_fix(tmp_path, monkeypatch, capsys):

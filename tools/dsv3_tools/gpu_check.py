@@ -7,11 +7,14 @@ It needs no network and no install: `make gpu-check` runs it from the checkout.
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import time
 from argparse import Namespace
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
+from functools import partial
+from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +29,7 @@ from dsv3_tools.benchmarks.report import show
 
 ROOT = Path(__file__).resolve().parents[2]
 TAIL = 60  # Lines of a step's output that go into the report.
+GRACE = 8  # Seconds that a step has, once interrupted, to print what it has found.
 
 
 class Step(NamedTuple):
@@ -45,7 +49,11 @@ def plan(out: Path, rehearsal: bool) -> list[Step]:
 
     train = ["--steps", "2" if rehearsal else "30", "--out", str(out / "run"), *device, *small]
     tests = ["-m", "gpu", "-q", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
-    parts = "routing", "sort", "gemm", "experts"
+    tests += ["--tb=short"]
+    if not (rehearsal or find_spec("hypothesis")):  # conftest.py imports it; no `gpu` test does.
+        tests += ["--noconftest"]
+    parts = "experts", "gemm", "routing", "sort"  # The first are the surest to finish.
+    kimi = [] if rehearsal else ["--experts", "48"]  # One of 8 ranks. With 32 it is V3's layer.
     return [
         Step("tests", ["-m", "pytest", *tests, *map(str, _files_with_gpu_tests())], 5),
         Step("training", ["-m", "dsv3.run", "train", *train], 2),
@@ -53,7 +61,7 @@ def plan(out: Path, rehearsal: bool) -> list[Step]:
         Step("bench-v3-layers", bench("deepseek-v3", "attention", "block", "step"), 2),
         Step("bench-v3-decoding", bench("deepseek-v3", "decode", "generate"), 2),
         Step("bench-v2-lite", bench("deepseek-v2-lite", "experts"), 1.5),
-        Step("bench-kimi-k2", bench("kimi-k2", "routing", "experts"), 1.5),
+        Step("bench-kimi-k2", bench("kimi-k2", "routing", "experts", *kimi), 1.5),
     ]
 
 
@@ -75,13 +83,7 @@ def take(step: Step, out: Path, seconds: float) -> dict[str, Any]:
         time.time(),
     )
     with stdout.open("w") as results, stderr.open("w") as log:
-        try:
-            done = subprocess.run(
-                command, stdout=results, stderr=log, cwd=ROOT, env=env, timeout=seconds
-            )
-            status = f"FAILED (status {done.returncode})" if done.returncode else "ok"
-        except subprocess.TimeoutExpired:
-            status = "OUT OF TIME"
+        status = _within(seconds, command, stdout=results, stderr=log, cwd=ROOT, env=env)
     text, errors = (path.read_text(errors="replace") for path in (stdout, stderr))
     return {
         "name": step.name,
@@ -90,6 +92,21 @@ def take(step: Step, out: Path, seconds: float) -> dict[str, Any]:
         "seconds": time.time() - began,
         "output": (_tables(text) or _tail(text)) + ("" if status == "ok" else f"\n{_tail(errors)}"),
     }
+
+
+def _within(seconds: float, command: list[str], **options: Any) -> str:
+    """pytest and `bench` report at their end, so a late step is interrupted before it is killed."""
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
+    with subprocess.Popen(command, preexec_fn=heed, **options) as process:
+        try:
+            return f"FAILED (status {process.returncode})" if process.wait(seconds) else "ok"
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE)
+            return "OUT OF TIME"
+        finally:
+            process.kill()
 
 
 def _tables(text: str) -> str:
