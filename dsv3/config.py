@@ -100,7 +100,7 @@ class Config:
     tie_word_embeddings: bool = False
     bos_token_id: int | None = None
     eos_token_id: int | tuple[int, ...] | None = None
-    # The fields of a config.json that do not bear on the mathematics, kept for saving.
+    # The fields of a config.json that do not bear on the logits, kept for saving.
     extra: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -113,6 +113,12 @@ class Config:
         if self.rope_theta <= 1:
             raise UsageError(f"rope_theta={self.rope_theta} must be above 1; 10000 is usual.")
         _check_routing(self)
+
+    @property
+    def padding_row(self) -> int | None:
+        """The row of the embedding that gets no gradient, as in transformers."""
+        pad, size = self.extra.get("pad_token_id"), self.vocab_size
+        return pad % size if type(pad) is int and -size <= pad < size else None
 
     @classmethod
     def load(cls, source: str | Path) -> Self:

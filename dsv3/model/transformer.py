@@ -18,7 +18,7 @@ class Decoder(nn.Module):
     def __init__(self, config: Config, backend: Backend) -> None:
         super().__init__()
         table = torch.empty(config.vocab_size, config.hidden_size)
-        self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False)
+        self.embed_tokens = nn.Embedding.from_pretrained(table, False, config.padding_row)
         self.layers = nn.ModuleDict()  # So that a pipeline stage can drop layers and keep names.
         for index in range(config.num_hidden_layers + config.num_nextn_predict_layers):
             kind = Block if index < config.num_hidden_layers else PredictionBlock

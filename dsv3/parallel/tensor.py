@@ -99,7 +99,9 @@ def _embed(table: nn.Embedding, start: int, tokens: Tensor) -> Tensor:
     """Zero for the words that other ranks hold."""
     index, here = _local_words(tokens, start, len(table.weight), table.num_embeddings)
     rows = table.weight if len(table.weight) else F.pad(table.weight, (0, 0, 0, 1))
-    return F.embedding(index, rows).where(here[..., None], 0)
+    padding = -1 if table.padding_idx is None else table.padding_idx - start
+    embedded = F.embedding(index, rows, padding if 0 <= padding < len(rows) else None)
+    return embedded.where(here[..., None], 0)
 
 
 def _local_words(tokens: Tensor, start: int, count: int, total: int) -> tuple[Tensor, Tensor]:

@@ -53,7 +53,7 @@ MODELS = {
         "V3",
         experts(8, 2, 2, 1, tie_word_embeddings=True, rope_interleave=False, norm_topk_prob=False)
         | yarn(truncate=False)
-        | {"rms_norm_eps": 0.05},
+        | {"rms_norm_eps": 0.05, "pad_token_id": 7},
     ),
 }
 
@@ -72,6 +72,7 @@ def oracle(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("oracle")
     model.save_pretrained(folder)
     tokens, upstream = torch.randint(101, (2, 21)), torch.randn(2, 101, 21).mT
+    tokens[:, 0] = 7
     logits = model(tokens).logits
     logits.backward(upstream)
     gradients = {name: p.grad for name, p in model.named_parameters()}

@@ -84,6 +84,10 @@ class TestRouting:
     def test_ties_go_to_the_lower_index(self, backend):
         assert route(backend, torch.zeros(2, 8), None)[1].tolist() == [[0, 1, 2]] * 2
 
+    def test_many_tokens_with_many_ties_choose_as_eager_does(self, backend):
+        logits, bias = torch.randint(-1, 2, (300, 8)).float(), torch.tensor([-0.5] * 4 + [-2.0] * 4)
+        assert torch.equal(route(backend, logits, bias)[1], route("eager", logits, bias)[1])
+
     def test_nan_keeps_ids_in_range_and_shows_in_the_weights(self, backend):
         logits = torch.tensor([[torch.nan] * 8, [0, 1, torch.nan, 0, 0, torch.inf, -torch.inf, 0]])
         weights, experts = route(backend, logits, torch.zeros(8))

@@ -44,7 +44,7 @@ def awkward_model(backend="torch", layout=None, dtype=torch.float32, **fields):
 
 
 def reference_for(steps, batch, fields):
-    key = steps, batch, *sorted(fields.items())
+    key = steps, batch, repr(fields)
     if key not in _references:
         model, generator = awkward_model("eager", **fields), torch.Generator().manual_seed(1)
         tokens = torch.randint(model.config.vocab_size, (steps, batch, 17), generator=generator)

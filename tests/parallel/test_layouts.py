@@ -15,6 +15,7 @@ V2 = {
     "scoring_func": "softmax",
     "topk_method": "greedy",
     "n_shared_experts": 0,
+    "extra": {"pad_token_id": 40},
     "num_nextn_predict_layers": 0,
 }
 COVERING = {
