@@ -42,4 +42,9 @@ def route(
 def _best(merit: Tensor, count: int) -> Tensor:
     """Unlike topk, gives a tie to the lower index. NaN comes first, so that it shows."""
     merit = merit.nan_to_num(inf, inf, -inf)
+    if merit.dtype == torch.float32 and merit.numel() > 1024:
+        # Faster than sorting: a float's bits as an ordered integer, with the index below them.
+        bits = (merit + 0).view(torch.int32).long()  # Adding 0 turns -0 into 0.
+        index = torch.arange(merit.shape[1], device=merit.device)
+        return ((bits ^ (bits >> 31 & 0x7FFFFFFF)) * 2**32 - index).topk(count).indices
     return merit.argsort(dim=-1, descending=True, stable=True)[:, :count].contiguous()
