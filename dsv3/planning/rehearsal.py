@@ -20,7 +20,7 @@ from dsv3.parallel.layout import Layout
 from dsv3.parallel.pipeline import SPLIT_BACKWARD
 from dsv3.parallel.stages import Stage
 from dsv3.planning.hollow import Hollow, hollow_world
-from dsv3.planning.routing import Routes
+from dsv3.planning.routing import Routes, skewed_counts
 from dsv3.training.objective import Objective
 from dsv3.training.trainer import Trainer
 
@@ -54,6 +54,13 @@ class Job:
 
     def under(self, **changes: Any) -> "Job":
         return replace(self, layout=replace(self.layout, **changes))
+
+    def skewed(self, skew: float) -> "Job":
+        """With `skew` times its share of the tokens on one `ep` rank; as it is, if that is 1."""
+        if skew == 1:
+            return self
+        tokens = self.micro_batch_size * self.seq_len
+        return replace(self, counts=skewed_counts(self.config, self.layout.ep, tokens, skew))
 
     def routes(self, rank: int, seq_len: int | None = None) -> Routes:
         tokens = self.micro_batch_size * (seq_len or self.seq_len)
@@ -110,21 +117,19 @@ class Rehearsal(Trainer):
     ) -> None:
         """Run the step's last `rounds` micro-batches. `split` holds back the weight gradients."""
         layout, backlog = job.layout, self._parallel.mesh.backlog
-        announce("start", None)
-        shape = job.micro_batches * job.micro_batch_size, job.seq_len + 1
-        tokens, scored = self._checked(self.tokens(shape), None)
-        with torch.enable_grad(), self._masters.collecting(accumulate=False):
-            size, finished = job.micro_batch_size, self._masters.layer_finished
-            run = Objective(
-                self.model, self._parallel, tokens, scored, size, self.mtp_weight, finished
-            )
+
+        def one_at_a_time(run: Objective) -> None:
             backlog.held = split or (layout.pp > 1 and layout.schedule in SPLIT_BACKWARD)
             for number in range(run.count - rounds, run.count):
                 self._micro_batch(run, number, announce)
             backlog.held = False
             announce("finish", None)
-        run.finish()
-        self._passes.append(run)
+
+        announce("start", None)
+        self.micro_batch_size = job.micro_batch_size
+        tokens = self.tokens((job.micro_batches * job.micro_batch_size, job.seq_len + 1))
+        with patch.object(self, "_run_micro_batches", one_at_a_time):
+            self.forward_backward(tokens)
         self.masters = self._masters.all
         self.gradients = [master.values.grad for master in self.masters]
         with patch.object(self.optimizer, "step"):  # It works in place, and alone.

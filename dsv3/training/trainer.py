@@ -70,11 +70,7 @@ class Trainer:
         with torch.enable_grad(), self._masters.collecting(bool(self._passes)):
             hook = self._masters.layer_finished
             run = Objective(self.model, self._parallel, tokens, scored, size, self.mtp_weight, hook)
-            if len(self._parallel.stages) > 1:
-                self._pipeline_for(run).run(run)
-            else:
-                for number in range(run.count):
-                    run(self._parallel.stages[0], number, None).backward()
+            self._run_micro_batches(run)
         run.finish()
         self._passes.append(run)
         return dict(zip(LOSSES, run.losses, strict=True))
@@ -120,6 +116,13 @@ class Trainer:
         lr = float(self.optimizer.param_groups[0]["lr"])
         load = load[self.model.config.first_k_dense_replace :]
         return {"grad_norm": size, "lr": lr, "expert_load": load}
+
+    def _run_micro_batches(self, run: Objective) -> None:
+        if len(self._parallel.stages) > 1:
+            self._pipeline_for(run).run(run)
+        else:
+            for number in range(run.count):
+                run(self._parallel.stages[0], number, None).backward()
 
     def _gradient_norm(self) -> Tensor:
         """One norm over all meshes, in which each element counts once."""
