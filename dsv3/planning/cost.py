@@ -114,6 +114,15 @@ class Profile:
             for kind, step in steps.items()
         ]
 
+    def _send(self, job: Job, source: Stage, target: Stage) -> dict[str, float]:
+        """The seconds to hand a micro-batch on, over the slowest link that joins the stages."""
+        gpu, width = self.gpu, job.world_size // job.layout.pp
+        size = self.hidden / 1e9 * (source.rank != target.rank)
+        low, high = sorted((source.rank, target.rank))
+        if low * width // gpu.per_node == ((high + 1) * width - 1) // gpu.per_node:
+            return {"traffic_in_node": size / gpu.link}
+        return {"traffic_between_nodes": size / gpu.network}
+
     def rough_peak(self, job: Job, own: list[Stage]) -> float:
         """Near enough to `memory.estimate` to say what is not worth asking it about."""
         layout = job.layout
@@ -135,20 +144,15 @@ class Profile:
     def step_seconds(self, job: Job, stages: list[Stage], bubble: bool = True) -> Any:
         """Of the slowest pipeline rank. No traffic is taken to hide behind compute."""
         layout, size = job.layout, job.dtype.itemsize
-        apart = job.world_size // layout.pp >= self.gpu.per_node
-        link = (
-            ("traffic_between_nodes", self.gpu.network)
-            if apart
-            else ("traffic_in_node", self.gpu.link)
-        )
         by_stage = []
         for stage in stages:
             parts: dict[str, Any] = {part: Counter() for part in PARTS}
             for layer, count in Counter(self._layers(job, stage)).items():
                 for part, seconds in parts.items():
                     seconds.update(_times(count, self.seconds[part, layer]))
-            for part, sends in ("forward", not stage.last), ("backward", not stage.first):
-                parts[part][link[0]] += sends * self.hidden / link[1] / 1e9
+            for part, target in ("forward", stage.number + 1), ("backward", stage.number - 1):
+                if 0 <= target < len(stages):
+                    parts[part].update(self._send(job, stage, stages[target]))
             if layout.zero == 3:  # Gathered twice, and reduced in float32, for each micro-batch.
                 for n, ranks in self._shards(job, [stage]):
                     for part, each in ("forward", size), ("backward", size + 4):

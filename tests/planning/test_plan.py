@@ -45,6 +45,15 @@ def test_traffic_leaves_the_node_only_where_the_ranks_do():
     assert list(traffic("all_to_all", 50e9, range(0, 32, 8), gpu).values()) == [0, 3 / 4]
 
 
+@pytest.mark.parametrize(("per_node", "nodes"), [("3", True), ("4", False)])
+def test_pipeline_traffic_crosses_the_nodes_of_the_printed_command(capsys, per_node, nodes):
+    flags = "--world-size 4 --pp 2 --tp 1 --ep 1 --recompute none --top 1 --gpus-per-node"
+    best = answer(capsys, "plan", *flags.split(), per_node)["layouts"][0]
+    assert ("--nproc-per-node 2 --nnodes 2" in best["command"]) == nodes
+    seconds = best["estimated_seconds"]
+    assert (seconds["traffic_between_nodes"] > 0) == nodes
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -2,7 +2,7 @@
 
 import shlex
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     config, gpu, ranks = jobs.config_from(args), jobs.gpu_from(args), args.world_size
     assert gpu
+    # torchrun starts as many ranks on one node as on another.
+    gpu = replace(gpu, per_node=max(n for n in range(1, gpu.per_node + 1) if ranks % n == 0))
     usual = SEQ_LEN if config.hidden_size >= FULL_SIZE else flags.SEQ_LEN
     seq_len = args.seq_len or min(usual, config.max_position_embeddings)
     batch = flags.Batch(args.batch_size or SEQUENCES * ranks, 1, seq_len)
@@ -80,7 +82,7 @@ def _row(args: Namespace, found: "Found", gpu: Gpu) -> dict[str, Any]:
     for name in "backend", "device", "dtype":
         if getattr(args, name) not in (None, "auto"):
             given += [f"--{name}", getattr(args, name)]
-    each = max(n for n in range(1, gpu.per_node + 1) if job.world_size % n == 0)
+    each = gpu.per_node
     launch = f"torchrun --nproc-per-node {each}"
     if job.world_size > each:
         launch += f" --nnodes {job.world_size // each} --node-rank $NODE --master-addr $FIRST_NODE"
