@@ -130,8 +130,13 @@ class Search:
         return self.profiles[key]
 
 
-def remedies(job: Job, row: dict[str, Any]) -> Iterator[tuple[str, int]]:
-    """Single changes that lower the peak of the stage in `row`, each with the new peak."""
+def remedies(
+    job: Job, row: dict[str, Any], skew: float, etp: int | None
+) -> Iterator[tuple[str, int]]:
+    """Single changes that lower the peak of the stage in `row`, each with the new peak.
+
+    `skew` and `etp` are as the user gave them, and hold after the change too.
+    """
     layout = job.layout
     changes: list[dict[str, Any]] = [
         {"recompute": "full"},
@@ -140,7 +145,8 @@ def remedies(job: Job, row: dict[str, Any]) -> Iterator[tuple[str, int]]:
         {"schedule": "1f1b"} if layout.pp > 1 else {},
         {"ep": 2 * layout.ep} if row["parameters"]["expert"] else {},
     ]
-    tries = [("--micro-batch-size 1", replace(job, micro_batch_size=1, counts=None))]
+    # Counts suit one size of micro-batch only.
+    tries = [] if job.counts else [("--micro-batch-size 1", replace(job, micro_batch_size=1))]
     for change in changes:
         words = (f"--{k} {v}".removesuffix(" True") for k, v in change.items())
         tries.append((" ".join(words), job.under(**change)))
@@ -148,7 +154,7 @@ def remedies(job: Job, row: dict[str, Any]) -> Iterator[tuple[str, int]]:
         if (other.layout, other.micro_batch_size) == (layout, job.micro_batch_size):
             continue
         try:
-            open_ended = replace(other.layout, dp=None, etp=None)
+            open_ended = replace(other.layout, dp=None, etp=etp)
             other = replace(other, layout=open_ended.resolve(job.world_size, job.config))
             other.layout.micro_batch_size(
                 other.batch_size // (other.layout.dp or 1), other.micro_batch_size
@@ -156,8 +162,9 @@ def remedies(job: Job, row: dict[str, Any]) -> Iterator[tuple[str, int]]:
         except UsageError:
             continue
         if job.seq_len % other.layout.sequence_multiple == 0:
-            peak = next(estimate(other, only=row["stage"]))["peak_bytes"]
-            if other.layout.dp != layout.dp:  # The default would grow with the rank's share.
+            peak = next(estimate(other.skewed(skew), only=row["stage"]))["peak_bytes"]
+            # The default would change with the rank's share, and with the schedule.
+            if (other.layout.dp, other.layout.schedule) != (layout.dp, layout.schedule):
                 flags += f" --micro-batch-size {other.micro_batch_size}"
             if peak < row["peak_bytes"]:
                 yield flags, peak

@@ -77,16 +77,29 @@ def test_skew_reaches_the_experts_of_the_busiest_rank(capsys, tmp_path):
     assert "4 times its share at most" in capsys.readouterr().err
 
 
-def test_advised_changes_give_the_peaks_that_they_promise(capsys):
-    flags = "--world-size 2 --gpu-memory 0.01"
-    found = report(capsys, flags)
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("--world-size 2", ["--tp", "--zero"]),
+        ("--world-size 4 --ep 2 --skew 2", ["--micro-batch-size"]),
+        ("--world-size 2 --tp 2 --etp 1", ["--recompute"]),
+        ("--pp 2 --schedule dualpipev", ["--schedule"]),
+    ],
+)
+def test_advised_changes_give_the_peaks_that_they_promise(capsys, flags, advice):
+    found = report(capsys, f"{flags} --gpu-memory 0.01")
     assert not found["fits"]
-    assert found["generation_cache_bytes"] == 4 * 8 * 128 * (32 + 16) * 2
-    assert len(found["changes"]) > 2
-    for change in found["changes"][:2]:
-        changed = report(capsys, f"--world-size 2 --gpu h100 {' '.join(change['flags'])}")
+    fullest = max(found["stages"], key=lambda row: row["peak_bytes"])["stage"]
+    for change in map({c["flags"][0]: c for c in found["changes"]}.get, advice):
+        changed = report(capsys, f"{flags} --gpu h100 {' '.join(change['flags'])}")
         assert changed["fits"]
-        assert changed["peak_bytes"] == change["peak_bytes"] < found["peak_bytes"]
+        assert changed["stages"][fullest]["peak_bytes"] == change["peak_bytes"]
+        assert change["peak_bytes"] < found["peak_bytes"]
+
+
+def test_generation_cache_holds_a_ranks_share_of_the_latents():
+    job, _ = job_of("--dtype bfloat16")
+    assert memory.cache_bytes(job) == 4 * 4 * 128 * (32 + 16) * 2
 
 
 @given(st.integers(1, 40), st.integers(1, 4), st.booleans())

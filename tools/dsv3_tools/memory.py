@@ -1,7 +1,6 @@
 """Show what training holds on each pipeline stage, and whether that fits a GPU."""
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from typing import Any
 
 from dsv3.cli import flags
@@ -24,13 +23,9 @@ def run(args: Namespace) -> int:
     if args.skew > 1 and args.expert_counts:
         raise UsageError("--skew and --expert-counts both say how tokens are routed; give one.")
     gpu, job = jobs.gpu_from(args), jobs.job_from(args)
-    from dsv3.planning import memory, routing, search
+    from dsv3.planning import memory, search
 
-    if args.skew > 1:
-        tokens = job.micro_batch_size * job.seq_len
-        counts = routing.skewed_counts(job.config, job.layout.ep, tokens, args.skew)
-        job = replace(job, counts=counts)
-    stages = list(memory.estimate(job))
+    stages = list(memory.estimate(job.skewed(args.skew)))
     fullest = max(stages, key=lambda row: row["peak_bytes"])
     report: dict[str, Any] = memory.count_parameters(memory.meta_model(job.config))
     report |= {"world_size": job.world_size, **jobs.describe(job), "stages": stages}
@@ -40,7 +35,8 @@ def run(args: Namespace) -> int:
         report |= {"gpu": gpu.name, "reserve_bytes": gpu.reserve_bytes}
         report |= {"usable_bytes": gpu.usable_bytes}
         report["fits"] = fullest["peak_bytes"] <= gpu.usable_bytes
-        found = [] if report["fits"] else sorted(search.remedies(job, fullest), key=lambda r: r[1])
+        remedies = search.remedies(job, fullest, args.skew, args.etp)
+        found = [] if report["fits"] else sorted(remedies, key=lambda r: r[1])
         report["changes"] = [{"flags": text.split(), "peak_bytes": peak} for text, peak in found]
     if args.json:
         print_json(report)
