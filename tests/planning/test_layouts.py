@@ -1,10 +1,13 @@
 import csv
 import io
 import json
+import warnings
 from collections import Counter
 
 import pytest
 
+from dsv3.planning import tracing
+from dsv3.planning.report import Report
 from dsv3.planning.tracing import trace
 from dsv3_tools.__main__ import main
 from tests.planning.real_runs import RANKS, job_of, live_reports
@@ -142,6 +145,15 @@ def test_a_far_rank_names_its_own_experts_and_peers(capsys):
     assert sent.count(64 * 8 * 7168 * 2) == 4
 
 
+def test_a_trace_of_many_eager_experts_warns_before_it_starts(capsys, monkeypatch):
+    said = []
+    monkeypatch.setattr(tracing, "trace", lambda *_: said.append(capsys.readouterr()) or Report())
+    for more in "--backend eager", "--backend eager --layers 3", "":
+        with warnings.catch_warnings(action="always"):
+            output(capsys, f"--model deepseek-v3 {more}")
+    assert ["--layers" in text.err for text in said] == [True, False, False]
+
+
 def test_decoding_shows_the_absorbed_weights_by_head(capsys):
     rows = report(capsys, "--phase inference --tp 2 --batch-size 3 --filter 2.self_attn.kv_b")
     seen = [(row["phase"], row.get("batch"), row["m"]) for row in rows["linears"]]
@@ -173,6 +185,7 @@ def test_formats_agree_on_how_many_linears_ran(capsys):
         ("--tp 2 --world-size 3", None, "--world-size"),
         ("--pp 2 --phase inference", None, "can't use pp=2"),
         ("--layers 0 --filter nowhere", None, "contains 'nowhere'"),
+        ("--batch-size 15360 --seq-len 4096", None, "smaller --micro-batch-size"),
         ("--real-routing", None, "needs --live"),
         ("", "{}", "must be a list"),
         ("", "[1, 2]", "2 counts, but the model 16"),

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from dsv3.planning.rehearsal import Job
 
 MOST_RANKS = 2**20
+MOST_TOKENS = 2**22  # In a micro-batch. Their choices of experts are real tensors.
 FIGURES = {
     "memory": ("--gpu-memory", "GIB", "of one GPU"),
     "reserve": ("--reserve", "GIB", "kept for the runtime (default: 8%% of the memory)"),
@@ -92,6 +93,11 @@ def make_job(args: Namespace, config: Config, layout: Layout, batch: flags.Batch
 
     from dsv3.planning.rehearsal import Job
 
+    if batch.micro_size * batch.seq_len > MOST_TOKENS:
+        raise UsageError(
+            f"A micro-batch of {batch.micro_size} × {batch.seq_len} tokens is above the limit, "
+            f"{MOST_TOKENS:,}. Give a smaller --micro-batch-size or --seq-len."
+        )
     device = args.device or "cuda"
     dtype = getattr(torch, args.dtype or ("bfloat16" if device == "cuda" else "float32"))
     return Job(config, layout, *batch, device, dtype, args.backend)

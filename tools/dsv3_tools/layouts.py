@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
@@ -14,6 +15,8 @@ from dsv3_tools import jobs
 if TYPE_CHECKING:
     from dsv3.planning.rehearsal import Job
     from dsv3.planning.report import Report
+
+MANY_EXPERTS = 2000  # Tracing more than these one by one is a long wait.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -67,6 +70,14 @@ def _job(args: Namespace) -> "Job":
 
 def _dry(args: Namespace) -> tuple["Job", "Report"]:
     job = _job(args)
+    layers = len(args.layers) if args.layers else job.config.num_hidden_layers // job.layout.pp
+    experts = layers * job.config.n_routed_experts // job.layout.ep
+    if job.backend == "eager" and experts > MANY_EXPERTS:
+        warnings.warn(
+            f"The eager backend runs up to {experts:,} experts one by one, which can take minutes. "
+            "Like layers have like linears: choose one with --layers.",
+            stacklevel=1,
+        )
     from dsv3.planning.tracing import trace
 
     return job, trace(job, args.rank, args.phase, args.layers)
