@@ -112,7 +112,7 @@ def test_the_defaults_spare_a_cpu(monkeypatch):
         assert main(["bench", "--device", "cpu", *arguments]) == 0
         return suite.call_args.args[2].tokens, suite.call_args.args[3].repeats
 
-    assert work() == (1024, 3) and work("cpu") == (1024, 10)
+    assert work() == (512, 3) and work("cpu") == (1024, 10)
     assert work("gemm", "--backend", "triton")[0] == 8
 
 

@@ -46,7 +46,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.set_defaults(model=None)
     parser.epilog = f"Without --model, a GPU runs {', '.join(GPU_MODELS)}, and a CPU a small model."
     add, size = parser.add_argument_group("benchmark").add_argument, flags.at_least(1)
-    add("--batch-size", type=size, help="sequences (default: 1 on a GPU, 4 on a CPU)")
+    add("--batch-size", type=size, help="sequences (default: 1 on a GPU; 4 on a CPU, 2 for all)")
     add("--seq-len", type=size, help="tokens a sequence (default: 4096 on a GPU, 256 on a CPU)")
     add("--routing", choices=("even", "skewed"), help="default: both")
     add("--experts", type=size, help="how many this rank holds (default: all that fit easily)")
@@ -75,8 +75,9 @@ def run(args: Namespace) -> int:
         torch.set_num_threads(args.threads)
         if args.backend == "triton":
             os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
-    everything = args.device == "cpu" and not (args.suites or args.csv)
-    args.repeats = args.repeats or (3 if everything else 10)
+    if args.device == "cpu" and not (args.suites or args.csv):  # All suites: keep it short.
+        args.repeats, args.batch_size = args.repeats or 3, args.batch_size or 2
+    args.repeats = args.repeats or 10
     plan = [(name, suite, s) for name, suite in _suites(args) for s in _settings(args, name)]
     document = report.machine(args.device)
     document.update(peaks={}, results=[], notes=[])
