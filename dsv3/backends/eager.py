@@ -1,5 +1,7 @@
 """The reference: each operation as the paper states it. The others are checked against it."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -63,6 +65,11 @@ class Backend:
     ) -> Tensor:
         """(10) for absorbed queries [B, S, H, C+R] at `positions` [B, S], over [B, L, C+R]."""
         return twins.attend_latent(q, cache, positions, latent, scale)
+
+    def gate(self, x: Tensor, weight: Tensor, bias: Tensor | None, **rule: Any) -> tuple:
+        """The router's logits, and what `route` makes of them."""
+        logits = self.float_linear(x, weight)
+        return logits, *self.route(logits, bias, **rule)
 
     def route(
         self,

@@ -25,10 +25,10 @@ class TorchBackend(Backend):
     route = staticmethod(twins.route)
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        if 0 < x.numel() <= 4 * x.shape[-1] and halves_are_faster(x, weight) and not _autocast(x):
+        if 0 < x.numel() <= 4 * x.shape[-1] and halves_are_faster(x, weight) and not autocasting(x):
             return by_halves(x, weight)
         sink = sink_of(weight)
-        if not (sink or (x.is_cpu and x.numel() >= FEW * x.shape[-1])) or _autocast(x):
+        if not (sink or (x.is_cpu and x.numel() >= FEW * x.shape[-1])) or autocasting(x):
             return F.linear(x, weight)
         rows = x.flatten(0, -2)
         learning = torch.is_grad_enabled()
@@ -66,7 +66,7 @@ class TorchBackend(Backend):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         if torch.compiler.is_compiling() and q.shape[1] != k.shape[1]:
             return attend_after_prefix(q, k, v, scale)
-        if not q.is_cpu or torch.compiler.is_compiling() or _autocast(q):
+        if not q.is_cpu or torch.compiler.is_compiling() or autocasting(q):
             return super().attend(q, k, v, scale)
         return BlockedAttention.apply(q, k, v, scale)
 
@@ -80,7 +80,7 @@ class TorchBackend(Backend):
         down: Tensor,
         pairs: int | None = None,
     ) -> Tensor:
-        if _autocast(x):
+        if autocasting(x):
             dtype = torch.get_autocast_dtype(x.device.type)
             low, gate, up, down = (t.to(dtype) for t in (x, gate, up, down))
             with _without_autocast(x):
@@ -156,11 +156,11 @@ def _pair_by_pair(
     return (results if min(ids) >= 0 else results.where(experts[..., None] >= 0, 0)).sum(1)
 
 
-def _autocast(x: Tensor) -> bool:
+def autocasting(x: Tensor) -> bool:
     return (
         torch.is_autocast_enabled("cpu") if x.is_cpu else x.is_cuda and torch.is_autocast_enabled()
     )
 
 
 def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
-    return torch.autocast(x.device.type, enabled=False) if _autocast(x) else nullcontext()
+    return torch.autocast(x.device.type, enabled=False) if autocasting(x) else nullcontext()

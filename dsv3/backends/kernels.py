@@ -1,11 +1,18 @@
 """The `triton` backend. Dense matmuls and attention stay with torch's own kernels."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from dsv3.backends.fast import TorchBackend
-from dsv3.backends.sinks import sink_of
+from dsv3.backends.fast import TorchBackend, autocasting
+from dsv3.backends.gradients import float_linear
+from dsv3.backends.products import add_mm, mm
+from dsv3.backends.sinks import Sink, sink_of
 from dsv3_kernels import ops
+from dsv3_kernels.routing import route_grad_op
 
 
 class TritonBackend(TorchBackend):
@@ -22,6 +29,12 @@ class TritonBackend(TorchBackend):
     def supports(self, device: torch.device) -> bool:
         return ops.supports(device)
 
+    def gate(self, x: Tensor, weight: Tensor, bias: Tensor | None, **rule: Any) -> tuple:
+        learning = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if learning and x.dtype == weight.dtype and not autocasting(x):
+            return _Gate.apply(x, weight, bias, rule, sink_of(weight))
+        return super().gate(x, weight, bias, **rule)
+
     def _experts(
         self,
         x: Tensor,
@@ -34,3 +47,31 @@ class TritonBackend(TorchBackend):
     ) -> Tensor:
         sinks = sink_of(gate), sink_of(up), sink_of(down)
         return ops.experts(x, weights, experts, gate, up, down, size=pairs, sinks=sinks)
+
+
+class _Gate(torch.autograd.Function):
+    """One kernel takes the routing's gradient, adds the balance loss's, and rounds the sum."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rule: dict, sink: Sink | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        logits = float_linear(x, weight)
+        weights, experts = ops.route(logits, bias, **rule)
+        ctx.save_for_backward(x, weight, logits, experts)
+        ctx.rule, ctx.sink = (rule["scoring"] == "softmax", rule["normalize"], rule["scale"]), sink
+        ctx.set_materialize_grads(False)
+        return logits, weights, experts
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, direct: Tensor | None, routed: Tensor | None, _: None) -> tuple:
+        x, weight, logits, experts = ctx.saved_tensors
+        direct = None if direct is None else direct.contiguous()
+        routed = logits.new_zeros(experts.shape) if routed is None else routed
+        grad = route_grad_op(routed, logits, experts, *ctx.rule, direct, x.dtype)
+        grad_x = mm(grad, weight) if ctx.needs_input_grad[0] else None
+        if ctx.sink:
+            ctx.sink(partial(add_mm, a=grad.T, b=x))
+        grad_weight = mm(grad.T, x) if ctx.needs_input_grad[1] and not ctx.sink else None
+        return grad_x, grad_weight, None, None, None

@@ -30,9 +30,9 @@ class Router(nn.Module):
     def forward(self, x: Tensor) -> Routing:  # [B, S, D]
         c = self.config
         grouped = c.topk_method != "greedy"
-        logits = self.backend.float_linear(x.flatten(0, 1), self.weight)
-        weights, experts = self.backend.route(
-            logits,
+        logits, weights, experts = self.backend.gate(
+            x.flatten(0, 1),
+            self.weight,
             self.e_score_correction_bias,
             top_k=c.num_experts_per_tok,
             n_group=c.n_group if grouped else 1,

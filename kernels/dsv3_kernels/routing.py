@@ -113,7 +113,7 @@ def route_kernel(
 
 @triton.jit(do_not_specialize=["T"])
 def route_grad_kernel(
-    grad, logits, chosen, out, T, scale,
+    grad, logits, chosen, more, out, T, scale,
     E: tl.constexpr, K: tl.constexpr, SOFTMAX: tl.constexpr, NORMALIZE: tl.constexpr,
     BT: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
@@ -133,6 +133,8 @@ def route_grad_kernel(
         d = scores * (d - tl.sum(d * scores, 1, keep_dims=True))
     else:
         d *= scores * (1 - scores)
+    if more is not None:
+        d += tl.load(more + tokens * E + experts, (tokens < T) & (experts < E), 0.0)
     tl.store(out + tokens * E + experts, d, (tokens < T) & (experts < E))
 
 
@@ -165,15 +167,23 @@ def route_op(
 
 @custom_op("route_grad")
 def route_grad_op(
-    grad: Tensor, logits: Tensor, chosen: Tensor, softmax: bool, normalize: bool, scale: float
+    grad: Tensor,
+    logits: Tensor,
+    chosen: Tensor,
+    softmax: bool,
+    normalize: bool,
+    scale: float,
+    more: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    out = logits.new_empty(logits.shape)
+    """The logits' gradient, plus `more` of it from elsewhere (contiguous), rounded to `dtype`."""
+    out = logits.new_empty(logits.shape, dtype=dtype)
     if target := target_of(logits):
         tokens, experts = logits.shape
         block = max(target.block // 4 // power_of_two(experts), 1)
         target.launch(
-            route_grad_kernel, cdiv(tokens, block), strided(grad), strided(logits), chosen, out,
-            tokens, scale, experts, chosen.shape[1], softmax, normalize,
+            route_grad_kernel, cdiv(tokens, block), strided(grad), strided(logits), chosen, more,
+            out, tokens, scale, experts, chosen.shape[1], softmax, normalize,
             block, power_of_two(experts),
         )  # fmt: skip
     return out

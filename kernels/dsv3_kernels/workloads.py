@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dsv3_kernels import ops
 from dsv3_kernels.offline import Compiler, Report
+from dsv3_kernels.routing import route_grad_op
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ def routing(s: Shapes, rows_each: int) -> None:
     bias = s.tensor(s.experts, dtype=torch.float32) if s.biased else None
     logits = s.tensor(tokens, s.experts, dtype=torch.float32)
     weights, ids = ops.route(logits, bias, top_k=s.top_k, **options)
+    wide, softmax = logits.detach(), options["scoring"] == "softmax"
+    for more in (None, wide):  # As a router calls it, without and with a balance loss.
+        route_grad_op(weights.detach(), wide, ids, softmax, s.normalize, 1.0, more, s.dtype)
     order = ops.sort(ids, s.experts)
     backward(ops.combine(ops.gather(s.tensor(tokens, s.hidden), order), order, weights))
 

@@ -11,6 +11,7 @@ import torch
 
 from dsv3 import Config
 from dsv3.backends import get_backend
+from dsv3.backends.sinks import attach_sink
 from dsv3.model.moe import MoE
 from dsv3.parallel import experts, masters
 from tests.parallel.layouts import trainer_for
@@ -38,15 +39,20 @@ def launches(model):
     return forward.names, backward.names
 
 
-def test_launches_stay_within_8_and_11_whatever_the_number_of_experts():
+def test_launches_stay_within_8_and_10_whatever_the_number_of_experts():
     forward, backward = launches("deepseek-v3")
-    assert len(forward) <= 8 and len(backward) <= 11 and (forward, backward) == launches("kimi-k2")
+    assert len(forward) <= 8 and len(backward) <= 10 and (forward, backward) == launches("kimi-k2")
 
 
-@pytest.mark.xfail(strict=True, reason="an 11th casts the float32 logits' gradient to bfloat16")
-def test_launches_are_at_most_10_backward():
-    _, backward = launches("deepseek-v3")
-    assert len(backward) <= 10, backward
+def test_float32_buffers_add_no_launch():
+    moe, x = routed_layer()
+    for weight in moe.parameters():
+        buffer = torch.empty_like(weight, dtype=torch.float32)
+        attach_sink(weight, lambda add, buffer=buffer: add(buffer))
+    y, _ = moe(x)
+    with Calls() as backward:
+        torch.autograd.grad(y, x, torch.empty_like(y))
+    assert len(backward.names) == 10, backward.names
 
 
 def test_backward_keeps_little_beyond_the_input_and_the_up_projections():

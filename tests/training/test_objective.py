@@ -65,7 +65,9 @@ def model_with_uneven_norms_and_biases(backend):
     return model
 
 
-@pytest.mark.parametrize("backend", ["eager", "torch"])
+@pytest.mark.parametrize(
+    "backend", ["eager", "torch", *["triton"] * (not torch.cuda.is_available())]
+)
 def test_losses_gradients_and_bias_update_follow_the_paper(backend):
     tokens, loads = torch.randint(53, (3, 12)), torch.zeros(5, E, dtype=torch.int64)
     plain, model = map(model_with_uneven_norms_and_biases, ("eager", backend))
