@@ -23,7 +23,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
+        stop = "" if message.endswith((".", "?")) else "."
+        raise UsageError(f"{message}{stop} See `{self.prog} --help`.")
 
     @property
     def flags(self) -> dict[str, argparse.Action]:
