@@ -18,6 +18,7 @@ class Backend:
     sort = staticmethod(twins.sort)
     gather = staticmethod(twins.gather)
     combine = staticmethod(twins.combine)
+    fp8: Any = twins.fp8  # What `Fp8Backend` quantises and multiplies with.
 
     def on(self, device: torch.device) -> "Backend":
         """The backend that does the work for tensors on `device`."""

@@ -12,6 +12,7 @@ from dsv3.backends.gradients import float_linear
 from dsv3.backends.products import add_mm, mm
 from dsv3.backends.sinks import Sink, sink_of
 from dsv3_kernels import ops
+from dsv3_kernels.fp8 import ops as fp8_ops
 from dsv3_kernels.routing import route_grad_op
 
 
@@ -25,6 +26,7 @@ class TritonBackend(TorchBackend):
     swiglu = staticmethod(ops.swiglu)
     rotate = staticmethod(ops.rotate)
     attend_latent = staticmethod(ops.attend_latent)
+    fp8 = fp8_ops
 
     def supports(self, device: torch.device) -> bool:
         return ops.supports(device)

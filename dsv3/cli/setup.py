@@ -30,6 +30,7 @@ class Setup:
     backend: str
     seed: int
     timeout: timedelta
+    fp8: bool = False
 
     def join(self) -> None:
         """Meet the other ranks. Whatever can be refused should have been by now."""
@@ -74,7 +75,7 @@ class Setup:
         layout = " ".join(f"{k}={v}" for k, v in chosen if v != getattr(usual, k))
         ranks = self.layout.least_world_size
         return (
-            f"backend {backend}, {str(self.dtype).removeprefix('torch.')}, "
+            f"backend {backend}, {str(self.dtype).removeprefix('torch.')}{' with FP8' * self.fp8}, "
             f"{ranks} {self.device.type} rank{'s' * (ranks > 1)}{f': {layout}' * bool(layout)}"
         )
 
@@ -98,9 +99,13 @@ def set_up(args: Namespace) -> Setup:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     dtype = getattr(torch, args.dtype or ("bfloat16" if kind == "cuda" else "float32"))
     timeout = timedelta(seconds=args.timeout)
-    return Setup(
-        config, folder, layout, local_device(kind), dtype, args.backend, args.seed, timeout
-    )
+    device = local_device(kind)
+    if args.fp8:
+        from dsv3.backends import get_backend
+        from dsv3.backends.fp8 import require_fp8
+
+        require_fp8(get_backend(args.backend), device)
+    return Setup(config, folder, layout, device, dtype, args.backend, args.seed, timeout, args.fp8)
 
 
 def weights_folder(source: str) -> Path | None:

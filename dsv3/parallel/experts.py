@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.distributed.tensor import Shard
 
 from dsv3.backends import Backend
+from dsv3.backends.fp8 import Fp8Backend
 from dsv3.model.moe import Dispatch, MoE, Tokens
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.collectives import AllToAll, Exchange, exchange
+from dsv3.parallel.fp8_dispatch import Collect, Spread
 from dsv3.parallel.mesh import Axis, Mesh
 from dsv3.parallel.pieces import distribute
 from dsv3.parallel.state import Parallel
@@ -27,16 +29,18 @@ EXPERT_PLAN = {
 
 def shard_experts(model: DeepseekV3, parallel: Parallel) -> None:
     layout, mesh = parallel.layout, parallel.mesh
-    dispatch: Callable[[Tokens], Dispatch] = Dispatch
-    if not experts_follow_tp(parallel):
-        if mesh["ep_etp"].size > 1:
-            held = model.config.n_routed_experts // layout.ep
-            dispatch = partial(Travel, mesh=mesh, held=held, backend=model.backend)
-        if layout.tp > 1 and not layout.sp:
-            dispatch = partial(Share, axis=mesh["tp"], dispatch=dispatch)
+    held, apart = model.config.n_routed_experts // layout.ep, not experts_follow_tp(parallel)
+
+    def travel(moe: MoE, tokens: Tokens) -> Dispatch:
+        kind = Fp8Travel if isinstance(moe.experts.backend, Fp8Backend) else Travel
+        return kind(tokens, mesh, held, model.backend)
+
     for moe in model.modules():
         if isinstance(moe, MoE):
-            moe.dispatch = dispatch
+            if apart and mesh["ep_etp"].size > 1:
+                moe.dispatch = partial(travel, moe)
+            if apart and layout.tp > 1 and not layout.sp:
+                moe.dispatch = partial(Share, axis=mesh["tp"], dispatch=moe.dispatch)
             for name, placements in EXPERT_PLAN.items():
                 whole = moe.experts.get_parameter(name)
                 setattr(moe.experts, name, distribute(whole, mesh.expert["ep", "etp"], *placements))
@@ -63,8 +67,11 @@ class Travel(Dispatch):
         self.out, self.back = AllToAll(axis, send, receive), AllToAll(axis, receive, send)
 
         choices = torch.cat([tokens.weights, tokens.experts.float()], 1)
-        rows = (backend.gather(t, self.order, sum(send)) for t in (tokens.x, choices))
-        self.sent = [Exchange(t, self.out, self.back) for t in rows]
+        self.sent = self.start(tokens.x, choices)
+
+    def start(self, *tensors: Tensor) -> list[Exchange]:
+        rows = (self.backend.gather(t, self.order, sum(self.out.send)) for t in tensors)
+        return [Exchange(t, self.out, self.back) for t in rows]
 
     def receive(self) -> Tokens:
         x, choices = (message.wait() for message in self.sent)
@@ -76,6 +83,20 @@ class Travel(Dispatch):
 
     def combine(self, results: Tensor) -> Tensor:
         return self.backend.combine(exchange(results, self.back, self.out), self.order)
+
+
+class Fp8Travel(Travel):
+    def start(self, *tensors: Tensor) -> list[Exchange]:
+        return [Exchange(tensors[0], *self._steps()), *super().start(*tensors[1:])]
+
+    def combine(self, results: Tensor) -> Tensor:
+        spread, collect = self._steps()
+        return exchange(results, collect, spread)
+
+    def _steps(self) -> tuple[Spread, Collect]:
+        axis, send, receive = self.out.axis, self.out.send, self.out.receive
+        rest = self.order, self.backend
+        return Spread(axis, send, receive, *rest), Collect(axis, receive, send, *rest)
 
 
 class Share(Dispatch):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from dsv3.backends.fp8 import noted_rows
 from dsv3.model.attention import Attention
 from dsv3.model.layers import MLP, RMSNorm
 
@@ -85,4 +86,5 @@ class _Recipe:
 
 
 def _as_tuple(results: Any) -> tuple[Tensor, ...]:
-    return results if isinstance(results, tuple) else (results,)
+    """In FP8, what a linear keeps is the quantised form of a step's result."""
+    return results if isinstance(results, tuple) else (results, *noted_rows(results))

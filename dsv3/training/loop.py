@@ -30,10 +30,12 @@ class Recipe:
     mtp_weight: float
     eval_every: int | None
     eval_batches: int | None
+    fp8: bool = False
 
     def trainer(self, model: DeepseekV3, dtype: torch.dtype) -> Trainer:
         names = "lr", "weight_decay", "clip", "bias_update_rate", "mtp_weight", "micro_batch_size"
-        return Trainer(model, dtype=dtype, **{name: getattr(self, name) for name in names})
+        options = {name: getattr(self, name) for name in names}
+        return Trainer(model, dtype=dtype, fp8=self.fp8, **options)
 
     def lr_at(self, step: int) -> float:
         """As V3 was trained: up in a line, level for two thirds, then a cosine down to a tenth."""

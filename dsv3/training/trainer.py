@@ -13,6 +13,7 @@ from dsv3.errors import NotFiniteError, UsageError
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.collectives import Sum
 from dsv3.parallel.forward import empty_hidden
+from dsv3.parallel.fp8 import Copies
 from dsv3.parallel.masters import make_masters
 from dsv3.parallel.pipeline import Pipeline, relay
 from dsv3.parallel.state import compute_dtype, parallel_of
@@ -25,6 +26,7 @@ class Trainer:
 
     The optimizer updates float32 master weights. One of your own, built on `model.parameters()`,
     is pointed at them. `dtype` casts the model once the masters have been taken from it.
+    With `fp8`, the model's projections compute in block-scaled FP8 from then on.
     """
 
     def __init__(
@@ -39,10 +41,12 @@ class Trainer:
         mtp_weight: float = 0.3,
         micro_batch_size: int | None = None,
         dtype: torch.dtype | None = None,
+        fp8: bool = False,
     ) -> None:
         self.model, self.clip, self.bias_update_rate = model, clip, bias_update_rate
         self.mtp_weight, self.micro_batch_size = mtp_weight, micro_batch_size
         self._parallel, self._device = parallel_of(model), next(model.parameters()).device
+        self.fp8, self._copies = fp8, Copies(model, fp8)
         self._masters = make_masters(model, self._parallel, dtype or compute_dtype(model))
         self.optimizer = self._adopt(optimizer) if optimizer else self._adamw(lr, weight_decay)
         self._passes: list[Objective] = []
@@ -67,7 +71,8 @@ class Trainer:
         size = self._parallel.layout.micro_batch_size(len(tokens), self.micro_batch_size)
         if not self._masters.pending:
             self._passes.clear()
-        with torch.enable_grad(), self._masters.collecting(bool(self._passes)):
+        more = bool(self._passes)
+        with torch.enable_grad(), self._copies.in_use(anew=not more), self._masters.collecting(more):
             hook = self._masters.layer_finished
             run = Objective(self.model, self._parallel, tokens, scored, size, self.mtp_weight, hook)
             self._run_micro_batches(run)
@@ -82,8 +87,9 @@ class Trainer:
         size = math.gcd(len(tokens), self.micro_batch_size or len(tokens))
         run = Objective(self.model, self._parallel, tokens, scored, size)
         hidden = self._hidden(run)
-        for number in range(run.count):
-            relay(self._parallel, partial(_call, run, number), hidden)
+        with self._copies.in_use(anew=not (self._passes and self._masters.pending)):
+            for number in range(run.count):
+                relay(self._parallel, partial(_call, run, number), hidden)
         run.finish()
         return {"loss": run.losses[0], "tokens": run.targets}
 
@@ -106,6 +112,7 @@ class Trainer:
             raise NotFiniteError(f"{message} The weights were not updated.")
         if self.clip and size > self.clip:
             foreach_mul([m.gradient for m in self._masters.all], self.clip / (size + 1e-6))
+        self._copies.drop()
         self.optimizer.step()
         self._masters.publish()
         self._masters.clear()

@@ -34,11 +34,11 @@ def check_route(
     group_score: str,
 ) -> None:
     if logits.ndim != 2 or not logits.is_floating_point():
-        raise ValueError(f"logits must be floats [tokens, experts], not {_describe(logits)}")
+        raise ValueError(f"logits must be floats [tokens, experts], not {describe(logits)}")
     experts = logits.shape[1]
-    _check_devices(logits, bias)
+    check_devices(logits, bias)
     if bias is not None and bias.shape != (experts,):
-        raise ValueError(f"bias must be [{experts}], one for each expert, not {_describe(bias)}")
+        raise ValueError(f"bias must be [{experts}], one for each expert, not {describe(bias)}")
     if scoring not in ("sigmoid", "softmax"):
         raise ValueError(f"scoring must be 'sigmoid' or 'softmax', not {scoring!r}")
     if group_score not in ("top2", "max"):
@@ -54,15 +54,15 @@ def check_route(
 
 def check_grouped_mm(x: Tensor, w: Tensor, offsets: Tensor) -> None:
     if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[2]:
-        raise ValueError(f"need x [M, K] and w [E, N, K], not {_describe(x)} and {_describe(w)}")
+        raise ValueError(f"need x [M, K] and w [E, N, K], not {describe(x)} and {describe(w)}")
     if w.shape[0] == 0:
-        raise ValueError(f"w must hold at least one expert, not {_describe(w)}")
-    _check_devices(x, w, offsets)
+        raise ValueError(f"w must hold at least one expert, not {describe(w)}")
+    check_devices(x, w, offsets)
     if x.dtype != w.dtype:
         raise ValueError(f"x is {x.dtype} and w is {w.dtype}; cast one to the other")
     if offsets.dtype != torch.int32 or offsets.shape != w.shape[:1]:
         raise ValueError(
-            f"offsets must be int32 [{w.shape[0]}], each expert's end row, not {_describe(offsets)}"
+            f"offsets must be int32 [{w.shape[0]}], each expert's end row, not {describe(offsets)}"
         )
 
 
@@ -70,14 +70,14 @@ def check_experts(
     x: Tensor, weights: Tensor, ids: Tensor, gate: Tensor, up: Tensor, down: Tensor
 ) -> None:
     if x.ndim != 2 or ids.ndim != 2 or weights.shape != ids.shape or ids.shape[0] != x.shape[0]:
-        got = ", ".join([_describe(t) for t in (x, weights, ids)])
+        got = ", ".join([describe(t) for t in (x, weights, ids)])
         raise ValueError(f"need x [T, D], weights [T, K] and ids [T, K], not {got}")
-    _check_devices(x, weights, ids, gate, up, down)
+    check_devices(x, weights, ids, gate, up, down)
     fits = gate.ndim == 3 and gate.shape[2] == x.shape[1] and gate.shape == up.shape
     if not (
         fits and down.shape == gate.mT.shape and x.dtype == gate.dtype == up.dtype == down.dtype
     ):
-        got = ", ".join([_describe(t) for t in (x, gate, up, down)])
+        got = ", ".join([describe(t) for t in (x, gate, up, down)])
         raise ValueError(
             f"need x [T, D], gate and up [E, I, D] and down [E, D, I] of one dtype, not {got}"
         )
@@ -86,7 +86,7 @@ def check_experts(
 def check_attend_latent(q: Tensor, cache: Tensor, positions: Tensor, latent: int) -> None:
     fits = q.ndim == 4 and cache.ndim == 3 and cache.shape[::2] == q.shape[::3] and cache.shape[1]
     if not (fits and q.dtype == cache.dtype and positions.shape == q.shape[:2]):
-        got = ", ".join([_describe(t) for t in (q, cache, positions)])
+        got = ", ".join([describe(t) for t in (q, cache, positions)])
         raise ValueError(
             f"need q [B, S, H, W] and cache [B, L > 0, W] of one dtype, and positions [B, S], "
             f"not {got}"
@@ -95,7 +95,7 @@ def check_attend_latent(q: Tensor, cache: Tensor, positions: Tensor, latent: int
         raise ValueError(f"latent={latent} must be from 1 to the cache's width of {q.shape[3]}")
 
 
-def _check_devices(first: Tensor, *others: Tensor | None) -> None:
+def check_devices(first: Tensor, *others: Tensor | None) -> None:
     for x in others:
         if not (x is None or isinstance(x, Tensor)):
             raise TypeError(f"need a tensor on {first.device}, not a {type(x).__name__}")
@@ -103,5 +103,5 @@ def _check_devices(first: Tensor, *others: Tensor | None) -> None:
             raise ValueError(f"Move the tensors to one device: got {first.device} and {x.device}")
 
 
-def _describe(x: Tensor) -> str:
+def describe(x: Tensor) -> str:
     return f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)}"

@@ -34,6 +34,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @triton.jit(do_not_specialize=["T"])
 def rms_norm_kernel(x, weight, out, rstd, T, D, eps, BT: tl.constexpr, BD: tl.constexpr):
+    normalize(x, weight, out, rstd, T, D, eps, BT, BD)
+
+
+@triton.jit
+def normalize(x, weight, out, rstd, T, D, eps, BT: tl.constexpr, BD: tl.constexpr):
     rows, columns = span(tl.program_id(0), BT)[:, None], span(0, BD)[None, :]
     mask = (rows < T) & (columns < D)
     values = read(x, rows, columns, mask)
@@ -42,6 +47,7 @@ def rms_norm_kernel(x, weight, out, rstd, T, D, eps, BT: tl.constexpr, BD: tl.co
     gain = tl.load(weight + columns, columns < D, 0.0).to(tl.float32)
     tl.store(out + rows * D + columns, gain * normal, mask)
     tl.store(rstd + rows, scale, rows < T)
+    return gain * normal
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -64,7 +70,7 @@ def rms_norm_grad_kernel(
     tl.store(part, tl.sum(d_gain, 0, keep_dims=True), columns < D)
 
 
-def _blocks(target: Target, width: int) -> dict[str, int]:
+def blocks_for(target: Target, width: int) -> dict[str, int]:
     across = power_of_two(width)
     down = max(target.block // 4 // across, 1)
     return {"BT": down, "BD": across, "num_warps": min(max(across // 512, 4), 16)}
@@ -75,7 +81,7 @@ def rms_norm_op(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     out = x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, weight.dtype))
     rstd = x.new_empty(x.shape[0], dtype=torch.float32)
     if target := target_of(x):
-        blocks = _blocks(target, x.shape[1])
+        blocks = blocks_for(target, x.shape[1])
         arguments = strided(x), weight, out, rstd, *x.shape, eps
         target.launch(rms_norm_kernel, cdiv(x.shape[0], blocks["BT"]), *arguments, **blocks)
     return out, rstd
@@ -90,17 +96,17 @@ def rms_norm_grad_op(
     d_x, d_weight = x.new_empty(x.shape), rstd.new_empty(parts, x.shape[1])
     if target := target_of(x):
         arguments = strided(grad), strided(x), weight, rstd, d_x, d_weight, *x.shape
-        target.launch(rms_norm_grad_kernel, parts, *arguments, **_blocks(target, x.shape[1]))
+        target.launch(rms_norm_grad_kernel, parts, *arguments, **blocks_for(target, x.shape[1]))
     return d_x, d_weight
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+def save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:2], output[1])
-    ctx.mark_non_differentiable(output[1])
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple:
+def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple:
     if grad is None:
         return None, None, None
     x, weight, rstd = ctx.saved_tensors
@@ -108,4 +114,4 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple:
     return d_x, parts.sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None, None
 
 
-rms_norm_op.register_autograd(_backward, setup_context=_save)
+rms_norm_op.register_autograd(backward, setup_context=save)

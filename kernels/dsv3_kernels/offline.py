@@ -157,5 +157,7 @@ def _gemm_faults(report: Report, listing: str, rows: int) -> Iterator[str]:
         products = re.findall(r"[HQ]GMMA.*", listing)
         if not products:
             yield "uses no warpgroup MMA"
+        elif report.name.startswith("fp8") and not all("E4M3" in p for p in products):
+            yield "its warpgroup MMA is not FP8"
         elif len(products) > 1 and all("gsb0" in product for product in products):
             yield "waits after each warpgroup MMA"

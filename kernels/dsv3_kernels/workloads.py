@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from dsv3_kernels import ops
+from dsv3_kernels.fp8 import layers
+from dsv3_kernels.fp8 import ops as fp8
 from dsv3_kernels.offline import Compiler, Report
 from dsv3_kernels.routing import route_grad_op
 
@@ -104,6 +106,46 @@ def decoding(s: Shapes, rows_each: int) -> None:
         ops.attend_latent(q, cache, s.tensor(sequences, 1, dtype=torch.int64), latent, 0.1)
 
 
+def _fp8_weight(s: Shapes, sunk: bool, *size: int) -> layers.Weight:
+    w = s.tensor(*size)
+    sink = (lambda add: add(torch.empty_like(w, dtype=torch.float32))) if sunk else None
+    values, scales = fp8.blocks(w.detach(), True)
+    return layers.Weight(values, scales, None, None, w, sink)
+
+
+def fp8_linear(s: Shapes, rows_each: int) -> None:
+    x = s.tensor(rows_each, s.hidden)
+    for sunk in False, True:
+        w = _fp8_weight(s, sunk, s.latents[-1] + s.rotary_width, s.hidden)
+        backward(layers.linear(fp8, x, fp8.rows(x.detach(), True), w))
+
+
+def fp8_expert_layer(s: Shapes, rows_each: int) -> None:
+    tokens = s.tokens_for(rows_each)
+    x, weights = s.tensor(tokens, s.hidden), s.tensor(tokens, s.top_k, dtype=torch.float32)
+    order = ops.sort(s.tensor(tokens, s.top_k, dtype=torch.int64), s.experts)
+    mover = layers.Mover(ops.combine, lambda x: fp8.rows(x.detach(), True))
+    for sunk in False, True:
+        gate, up = (_fp8_weight(s, sunk, s.experts, s.expert_width, s.hidden) for _ in range(2))
+        stacks = gate, up, _fp8_weight(s, sunk, s.experts, s.hidden, s.expert_width)
+        backward(layers.experts(fp8, mover, x, weights, order, None, stacks))
+    with torch.no_grad():
+        layers.experts(fp8, mover, x, weights, order, None, stacks)
+
+
+@torch.no_grad()
+def fp8_pointwise(s: Shapes, rows_each: int) -> None:
+    tokens = s.tokens_for(rows_each)
+    x, offsets = s.tensor(tokens, s.hidden), s.tensor(s.experts, dtype=torch.int32)
+    fp8.dequantize(*ops.quantize_fp8(x), s.dtype)
+    ops.quantize_fp8(x, (128, 1), offsets=offsets)
+    ops.quantize_fp8(s.tensor(s.expert_width, s.hidden), (128, 128))
+    fp8.swiglu(s.tensor(tokens, s.expert_width), s.tensor(tokens, s.expert_width))
+    for width in (s.hidden, *s.latents):
+        fp8.rms_norm(s.tensor(tokens, width), s.tensor(width), 1e-6)
+
+
+FP8_WORKLOADS = fp8_expert_layer, fp8_linear, fp8_pointwise  # From sm_89 on.
 WORKLOADS: tuple[Callable[[Shapes, int], None], ...] = (
     expert_layer,
     grouped,
@@ -117,6 +159,7 @@ ROWS_EACH = (1024, 64, 2)  # Rows an expert: one count from each range that has 
 def compile_all(arch: int, models: Iterable[Shapes]) -> list[Report]:
     """Every distinct kernel that these models could launch on sm_<arch>."""
     compiler = Compiler(arch)
-    for shapes, workload, rows_each in product(models, WORKLOADS, ROWS_EACH):
+    workloads = WORKLOADS + FP8_WORKLOADS * (arch >= 89)
+    for shapes, workload, rows_each in product(models, workloads, ROWS_EACH):
         compiler.compile(partial(workload, shapes, rows_each))
     return compiler.reports()

@@ -28,7 +28,7 @@ TRIAL_EXPERTS = 4  # Trials add to a scratch buffer of this many experts, never 
 
 
 @triton.jit
-def _write(out, expert, n, k, N, K, values, ADD: tl.constexpr):
+def write_block(out, expert, n, k, N, K, values, ADD: tl.constexpr):
     if isinstance(out, tl.tensor_descriptor):
         block = tl.reshape(values.to(out.dtype), (1, values.shape[0], values.shape[1]))
         if ADD:  # The copy engine adds in L2, while the program goes on. There is no other writer.
@@ -63,7 +63,7 @@ def weight_grad_kernel(
             total = tl.dot(left, right, total, PRECISION)
         parts = slices(total, BS)
         for i in tl.static_range(BN // BS):
-            _write(out, expert, row * BM, column * BN + i * BS, N, K, parts[i], ADD)
+            write_block(out, expert, row * BM, column * BN + i * BS, N, K, parts[i], ADD)
 
 
 @custom_op("weight_grad")

@@ -2,6 +2,7 @@
 
 from dsv3_kernels.contracts import Order, Sink
 from dsv3_kernels.twins.decode import attend_latent
+from dsv3_kernels.twins.fp8 import grouped_mm_fp8, quantize_fp8
 from dsv3_kernels.twins.matmul import experts, grouped_mm
 from dsv3_kernels.twins.pointwise import rms_norm, rotate, swiglu
 from dsv3_kernels.twins.routing import route
@@ -15,6 +16,8 @@ __all__ = [
     "experts",
     "gather",
     "grouped_mm",
+    "grouped_mm_fp8",
+    "quantize_fp8",
     "rms_norm",
     "rotate",
     "route",
