@@ -68,11 +68,18 @@ def _rows(x: Tensor, power_of_two: bool) -> Pair:
     return values.flatten(-2)[..., : x.shape[-1]].contiguous(), scales.contiguous()
 
 
+def widen(values: Tensor) -> Tensor:
+    """`values.float()`, which a CPU does one value at a time. e4m3 is float16 × 2⁸, cut short."""
+    if not values.is_cpu:
+        return values.float()
+    bits = values.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    bits |= (bits + 0x80).bitwise_and_(0x4000)  # All ones, which is NaN, carries.
+    return bits.view(torch.float16).mul_(2**8).float()
+
+
 def _numbers(values: Tensor, scales: Tensor) -> Tensor:
-    """Of 1×128 tiles, in float32. Looking the 256 codes up is quicker than the CPU's cast."""
-    codes = torch.arange(256, device=values.device).to(torch.uint8).view(E4M3).float()
-    wide = codes.index_select(0, values.view(torch.uint8).int().flatten()).view(values.shape)
-    return _tiled(wide).mul_(scales[..., None]).flatten(-2)[..., : values.shape[-1]]
+    """Of 1×128 tiles, in float32."""
+    return _tiled(widen(values)).mul_(scales[..., None]).flatten(-2)[..., : values.shape[-1]]
 
 
 def _weights(values: Tensor, scales: Tensor) -> Tensor:
