@@ -104,7 +104,7 @@ def require_fp8(backend: Backend, device: torch.device) -> None:
         if (major, minor) < (8, 9):
             raise UsageError(
                 f"The FP8 kernels need a GPU of sm_89 or later, and this one is sm_{major}{minor}. "
-                "Go without FP8, or use the torch backend, which has its rounding but not its speed."
+                "Go without FP8, or use the torch backend, which rounds alike but is slow."
             )
 
 

@@ -75,8 +75,14 @@ class Gathering:
     """Who writes each tensor of `table`, and the traffic that this takes."""
 
     def __init__(
-        self, model: nn.Module, table: dict[str, Stored], dtype: torch.dtype | None, ranks: Ranks
+        self,
+        model: nn.Module,
+        table: dict[str, Stored],
+        dtype: torch.dtype | None,
+        ranks: Ranks,
+        fixed: dict[str, torch.dtype],
     ) -> None:
+        """The tensors that `fixed` names are saved in its types."""
         self.ranks = ranks
         owned = [piece for piece in pieces(model) if piece.owner and piece.tensor.numel()]
         self.local = {name: view for piece in owned for name, _, view in local_parts(piece)}
@@ -90,7 +96,11 @@ class Gathering:
         self._check(table)
         dtypes = {source: dtype or own for spans in held for source, _, own in spans}
         self.specs = {
-            name: Spec(stored_dtype(name, dtypes.get(s.source, dtypes[EMBEDDING])), s.shape)
+            name: Spec(
+                fixed.get(self.sources[name])
+                or stored_dtype(name, dtypes.get(s.source, dtypes[EMBEDDING])),
+                s.shape,
+            )
             for name, s in table.items()
         }
         # Tensors that must travel go first, so that no rank waits while another writes its own.

@@ -2,11 +2,14 @@
 
 import warnings
 from collections import deque
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from dsv3.checkpoint import names, writing
+from dsv3.checkpoint import fp8_models, names, writing
+from dsv3.checkpoint.block_scales import BLOCK, FP8, quantization_config
 from dsv3.checkpoint.companions import companions_of, remember_companions, with_tokenizer
 from dsv3.checkpoint.folder import Folder
 from dsv3.checkpoint.gathering import Gathering, Ranks, local_parts
@@ -24,22 +27,36 @@ from dsv3.tokenizer import Tokenizer
 def load_pretrained(
     folder: str | Path,
     *,
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype | None = None,
     backend: str = "auto",
     layout: Layout | None = None,
     device: torch.device | str | None = None,
     config: Config | None = None,
+    fp8: bool = False,
 ) -> DeepseekV3:
     """The model in a Hugging Face folder, or in the hub repository of that name.
 
-    FP8 weights are dequantised to `dtype`. Under a `layout`, each rank reads only its own part.
+    FP8 weights are dequantised to `dtype`, by default float32. With `fp8` they stay as they are,
+    a folder that has none is quantised, and the other weights default to the folder's type.
+    Under a `layout`, each rank reads only its own part.
     `config` replaces the folder's own, for instance to keep only the first few layers.
     """
-    writing.check_dtype(dtype)
+    writing.check_dtype(dtype or torch.float32)
     source = _open(folder)
-    config = config or source.config
+    options = {"layout": layout, "device": device, "backend": backend}
+    return load_from(source, config or source.config, dtype, fp8, **options)
+
+
+def load_from(
+    source: Folder, config: Config, dtype: torch.dtype | None, fp8: bool, **options: Any
+) -> DeepseekV3:
     places = _places(config, source)
-    model = build(config, layout=layout, device=device, dtype=dtype, backend=backend)
+    if fp8:
+        types = fp8_models.folder_types(config, source, places)
+        dtype = dtype or fp8_models.widest_type(types)
+        model = fp8_models.build_with(config, types, dtype=dtype, **options)
+    else:
+        model = build(config, dtype=dtype or torch.float32, **options)
     _fill(model, source, places)
     return model
 
@@ -65,14 +82,17 @@ def save_pretrained(
     """Writes a folder that transformers loads, in `dtype` or else the model's own.
 
     Every rank of a sharded model must call it, and all must see the same folder. The tokenizer
-    and generation config of the folder that the model came from are saved with it.
+    and generation config of the folder that the model came from are saved with it. Weights that
+    are held in FP8 stay so, and that model's other tensors default to their folder's types.
     """
     target, ranks = Path(folder).expanduser(), Ranks(model)
     if any(weight.is_meta for weight in model.parameters()):
         raise UsageError("A model on the meta device has no weights to save.")
     if dtype := dtype or parallel_of(model).dtype:
         writing.check_dtype(dtype)
-    gathering = Gathering(model, names.stored_tensors(model.config), dtype, ranks)
+    fixed = fp8_models.types_of(model, dtype)
+    table = fp8_models.with_scales(names.stored_tensors(model.config), fixed)
+    gathering = Gathering(model, table, dtype, ranks, fixed)
     plans = writing.plan_files(gathering.shares())
 
     def write() -> None:
@@ -87,6 +107,9 @@ def save_pretrained(
             files = with_tokenizer(companions_of(model), tokenizer)
             main_dtype = gathering.specs[names.EMBEDDING].dtype
             config = writing.config_document(model.config, main_dtype, files)
+            if FP8 in fixed.values():
+                settings = model.config.extra.get("quantization_config") or quantization_config()
+                config["quantization_config"] = settings | {"weight_block_size": list(BLOCK)}
             writing.describe(target, plans, config, files)
 
     ranks.together(lambda: writing.begin(target), first_only=True)
@@ -142,6 +165,8 @@ def _fill(model: DeepseekV3, source: Folder, places: dict[str, str]) -> None:
         kept = source.dtype(places[f"model.layers.{layer}.mlp.gate.weight"]) == torch.float32
         if kept and router.weight.itemsize == source.dtype(names.EMBEDDING).itemsize == 2:
             router.float()
+    fp8_models.fill_fp8(model, partial(fp8_models.read_from, source, places))
     for piece in pieces(model):
-        for name, box, view in local_parts(piece):
-            view.copy_(source.read(places[name], box))
+        if piece.tensor.dtype != FP8 and not piece.name.endswith(names.SCALE):
+            for name, box, view in local_parts(piece):
+                view.copy_(source.read(places[name], box))

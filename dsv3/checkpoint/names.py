@@ -7,10 +7,10 @@ import torch
 
 from dsv3.config import Config
 from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.pieces import SCALE as SCALE
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 ROUTING_BIAS = ".e_score_correction_bias"
-SCALE = "_scale_inv"  # Appended to the name of an FP8 weight.
 
 
 class Stored(NamedTuple):
@@ -50,8 +50,8 @@ def stored_tensors(config: Config) -> dict[str, Stored]:
 
 
 def expert_name(stack: str, expert: int) -> str:
-    module, _, projection = stack.rpartition(".")
-    return f"{module}.{expert}.{projection}.weight"
+    module, _, projection = stack.removesuffix(SCALE).rpartition(".")
+    return f"{module}.{expert}.{projection}.weight{SCALE * stack.endswith(SCALE)}"
 
 
 def fused_place(stored: Stored) -> tuple[str, int, int]:

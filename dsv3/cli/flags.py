@@ -46,7 +46,9 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add("--backend", choices=("auto", "eager", "torch", "triton"), default="auto")
     add("--device", choices=("cpu", "cuda"), help="default: cuda where there is a GPU")
     add("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16 on cuda, else float32")
-    add("--fp8", action=BooleanOptionalAction, default=False, help="projections in block-scaled FP8")
+    add(
+        "--fp8", action=BooleanOptionalAction, default=False, help="projections in block-scaled FP8"
+    )
     add("--seed", type=at_least(0), default=0)
     parser.add_argument("--config", type=Path, metavar="TOML", help="these options; flags win")
     parser.add_argument("--json", action="store_true", help="print one JSON document")

@@ -45,6 +45,8 @@ class Setup:
         from dsv3.parallel.build import build
 
         self.join()
+        if self.fp8 and not training:
+            return self._held_in_fp8()
         own_masters = self.layout.zero == 3 and self.layout.least_world_size > 1
         model = build(
             self.config,
@@ -56,6 +58,16 @@ class Setup:
             training=training,
         )
         return self.fill(model) if filled else model
+
+    def _held_in_fp8(self) -> "DeepseekV3":
+        from dsv3.checkpoint.folder import Folder
+        from dsv3.checkpoint.fp8_models import fresh_model
+        from dsv3.checkpoint.huggingface import load_from
+
+        options = {key: getattr(self, key) for key in ("layout", "device", "backend", "seed")}
+        if not self.folder:
+            return fresh_model(self.config, dtype=self.dtype, **options)
+        return load_from(Folder(self.folder).checked(), self.config, self.dtype, True, **options)
 
     def fill(self, model: "DeepseekV3") -> "DeepseekV3":
         from dsv3.checkpoint.huggingface import load_weights

@@ -33,7 +33,9 @@ def run(args: Namespace) -> int:
     reference = _reference(setup, batch, args.steps)
     model = setup.model(training=True)
     say(f"Verifying {args.model} with {setup.describe(model)}", aside=args.json)
-    trainer = Trainer(model, lr=LR, micro_batch_size=batch.micro_size, dtype=setup.dtype)
+    trainer = Trainer(
+        model, lr=LR, micro_batch_size=batch.micro_size, dtype=setup.dtype, fp8=setup.fp8
+    )
     checks = compare(trainer, reference)
     fault = first_fault(checks)
     if args.json:
@@ -64,7 +66,7 @@ def _reference(setup: Setup, batch: flags.Batch, steps: int) -> "Reference":
     generator = torch.Generator().manual_seed(setup.seed)
     shape = steps, batch.size, batch.seq_len + 1
     batches = torch.randint(setup.config.vocab_size, shape, generator=generator)
-    return record(model, list(batches))
+    return record(model, list(batches), setup.fp8)
 
 
 def _print(checks: list["Check"], fault: "Check | None") -> None:

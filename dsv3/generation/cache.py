@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dsv3.config import Config
 from dsv3.model.attention import Attention
+from dsv3.parallel.fp8_weights import HeldLinear
 from dsv3.torch_private import local
 
 
@@ -57,6 +58,8 @@ def absorbed_core(
 def up_projections(attention: Attention) -> tuple[Tensor, Tensor]:
     """W^UK [H, N, C] and W^UV [H, value, C] of this rank's heads: views of `kv_b_proj`."""
     weight, plain = local(attention.kv_b_proj.weight), attention.config.qk_nope_head_dim
+    if isinstance(attention.kv_b_proj, HeldLinear):  # For this step only, as DeepSeek's code does.
+        weight = attention.kv_b_proj.widened(attention.kv_a_layernorm.weight.dtype)
     by_head = weight.view(-1, attention.kv_width, weight.shape[-1])
     return by_head[:, :plain], by_head[:, plain:]
 

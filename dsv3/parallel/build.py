@@ -1,11 +1,15 @@
 """Making a rank's part of a model without ever holding the rest."""
 
+from collections.abc import Mapping
+
 import torch
 
+from dsv3.backends.fp8 import require_fp8
 from dsv3.config import Config
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel import launch
 from dsv3.parallel.capacity import require_room
+from dsv3.parallel.fp8_weights import hold_in_fp8
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.parallelize import allocate, shard
 from dsv3.torch_private import local
@@ -20,11 +24,18 @@ def build(
     backend: str = "auto",
     seed: int = 0,
     training: bool = False,
+    fp8: Mapping[str, torch.dtype] | None = None,
 ) -> DeepseekV3:
-    """A model whose weights are allocated but not filled: load them, or call `fill_fresh`."""
+    """A model whose weights are allocated but not filled: load them, or call `fill_fresh`.
+
+    `fp8` names the weights to be held in FP8, each with the type of its scales.
+    """
     device = launch.local_device(device or "cpu")
     with torch.device("meta"):
         model = DeepseekV3(config, backend, seed=seed).to(dtype)
+    if fp8:
+        require_fp8(model.backend, device)
+        hold_in_fp8(model, fp8)
     if layout:
         layout = layout.resolve(launch.world_size(), config)
         shard(model, layout, launch.join(device))

@@ -44,6 +44,8 @@ def shard_experts(model: DeepseekV3, parallel: Parallel) -> None:
             for name, placements in EXPERT_PLAN.items():
                 whole = moe.experts.get_parameter(name)
                 setattr(moe.experts, name, distribute(whole, mesh.expert["ep", "etp"], *placements))
+            for name, scales in moe.experts.named_buffers():  # Of weights that are held in FP8.
+                setattr(moe.experts, name, scales.split(held)[mesh["ep"].index].clone())
 
 
 class Travel(Dispatch):

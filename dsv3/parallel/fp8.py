@@ -31,7 +31,7 @@ def projections(model: nn.Module) -> dict[str, Linear | Experts]:
 
 
 def compute_in_fp8(model: DeepseekV3, on: bool = True) -> None:
-    """Under `sp` a norm's result is gathered before it is read, so quantising it would be wasted."""
+    """Under `sp` a norm's result is gathered before it is read, so it quantises nothing."""
     norms = () if parallel_of(model).layout.sp else LATENT_NORMS + HIDDEN_NORMS
     modules: list[Any] = [*projections(model).values()]
     modules += [m for n, m in model.named_modules() if isinstance(m, MLP) or n.endswith(norms)]

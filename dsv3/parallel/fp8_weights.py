@@ -1,7 +1,7 @@
 """Linears and experts that hold a published model's FP8 weights as they are.
 
 The values are parameters, sharded as usual. The scales, 1/4096 as many bytes, are buffers under
-their published names, whole on every rank.
+their published names. A rank has all the scales of each matrix that it has any of.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -14,12 +14,10 @@ from torch import Tensor, nn
 from dsv3.backends.fp8 import Fp8Backend
 from dsv3.model.layers import Linear
 from dsv3.model.moe import Experts
-from dsv3.parallel.pieces import offset_of
+from dsv3.parallel.pieces import SCALE, offset_of
 from dsv3.torch_private import local
 from dsv3_kernels.fp8.formats import E4M3, TILE, tiles
 from dsv3_kernels.fp8.layers import Weight
-
-SCALE = "_scale_inv"  # Appended to the name of an FP8 weight.
 
 
 class _Held(nn.Module):
@@ -42,11 +40,8 @@ class _Held(nn.Module):
         for start, stop in pairwise(sorted({0, min(-offset[dim] % TILE, size), size})):
             values, corner = shard.narrow(dim, start, stop - start), list(offset)
             corner[dim] += start
-            spans = [slice(at, at + n) for at, n in zip(corner, values.shape, strict=True)]
-            spans[-2:] = [
-                slice(s.start // TILE, s.start // TILE + tiles(s.stop - s.start)) for s in spans[-2:]
-            ]
-            scales = whole[tuple(spans)].float()
+            scales = whole[..., corner[-2] // TILE :, corner[-1] // TILE :]
+            scales = scales[..., : tiles(values.shape[-2]), : tiles(values.shape[-1])].float()
             yield Weight(values, scales, values.mT, scales.mT)
 
 

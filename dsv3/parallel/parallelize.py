@@ -13,6 +13,7 @@ from dsv3.parallel.compiled import compile_blocks
 from dsv3.parallel.context import shard_context
 from dsv3.parallel.experts import shard_experts
 from dsv3.parallel.forward import whole_logits
+from dsv3.parallel.fp8 import holds_fp8
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.mesh import Mesh
 from dsv3.parallel.pieces import pieces
@@ -55,6 +56,8 @@ def shard(model: DeepseekV3, layout: Layout, device: torch.device) -> None:
     stages = plan_stages(model, layout)
     shared = config.tie_word_embeddings or config.num_nextn_predict_layers > 0
     zero3 = layout.zero == 3 and mesh.distributed
+    if holds_fp8(model) and (zero3 or layout.compile):
+        raise UsageError("zero=3 and compile are for training; weights held in FP8 go without.")
     dtype = next(model.parameters()).dtype if zero3 else None
     parallel = Parallel(layout, mesh, stages, dtype, shared and stages[-1].rank != 0)
     vars(model)["parallel"] = parallel
@@ -100,5 +103,5 @@ def _take_rank_zeros(model: DeepseekV3, device: torch.device, fresh: bool) -> No
     """Replicas must start equal, even if the ranks were seeded differently."""
     seed = torch.tensor(model.seed, device=device)
     for tensor in [seed] if fresh else model.to(device).state_dict().values():
-        dist.broadcast(tensor, 0)
+        dist.broadcast(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor, 0)
     model.seed = int(seed)

@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from dsv3.parallel.state import parallel_of
 from dsv3.torch_private import local
 
+SCALE = "_scale_inv"  # Appended to the name of an FP8 weight.
+
 
 class Piece(NamedTuple):
     name: str
@@ -20,12 +22,16 @@ class Piece(NamedTuple):
 
 
 def pieces(model: nn.Module) -> list[Piece]:
-    """This rank's part of each parameter and routing bias."""
-    parallel, found = parallel_of(model), []
+    """This rank's part of each parameter, routing bias and FP8 weight's scales."""
+    parallel, found = parallel_of(model), dict[str, Piece]()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         owner = parallel.owns(name, tensor)
-        found.append(Piece(name, local(tensor).detach(), tensor.shape, offset_of(tensor), owner))
-    return found
+        found[name] = Piece(name, local(tensor).detach(), tensor.shape, offset_of(tensor), owner)
+        if name.endswith(SCALE):  # Of this rank's matrices, whole.
+            _, _, shape, offset, owner = found[name.removesuffix(SCALE)]
+            place = (*shape[:-2], *tensor.shape[-2:]), (*offset[:-2], 0, 0)
+            found[name] = Piece(name, tensor, *place, owner and not any(offset[-2:]))
+    return list(found.values())
 
 
 def offset_of(tensor: Tensor) -> tuple[int, ...]:

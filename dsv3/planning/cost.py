@@ -26,6 +26,7 @@ from dsv3.torch_private import op_name
 
 PARTS = "forward", "backward", "weights"
 FLOAT32_SLOWDOWN = 16  # Without tensor cores.
+FP8_SPEEDUP = 1.5  # On an H100, block-scaled GEMMs are published at 1,200 TFLOP/s and up.
 FREE = re.compile("empty|wait_tensor|_unsafe_view")  # Operations that touch no memory.
 LOOKUPS = ("aten::embedding", "aten::index", "aten::index_select", "aten::gather")
 
@@ -63,9 +64,13 @@ class Meter(Ledger):
             return
         tensors = tensors_in((result, result) if op_name(op) in LOOKUPS else (args, result))
         moved = sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)
-        flops = sum(p.flops for p in products_of(op, args, result))
+        products = products_of(op, args, result)
+        flops: float = sum(p.flops for p in products)
         flops += attention_flops(op, args, kwargs)
-        flops *= FLOAT32_SLOWDOWN if self.dtype == torch.float32 else 1
+        if products and products[0].a_scales is not None:
+            flops /= FP8_SPEEDUP
+        elif self.dtype == torch.float32:
+            flops *= FLOAT32_SLOWDOWN
         seconds["compute"] += max(flops / self.gpu.tflops / 1e12, moved / self.gpu.bandwidth / 1e9)
 
 
@@ -187,7 +192,7 @@ def static_bytes(job: Job, copies: int) -> float:
     weight = job.dtype.itemsize
     if job.layout.zero == 3:
         return 16 / copies
-    return weight + 4 + (8 + 4 * (weight < 4)) / (copies if job.layout.zero else 1)
+    return weight + 2 * job.fp8 + 4 + (8 + 4 * (weight < 4)) / (copies if job.layout.zero else 1)
 
 
 def _times(count: int, seconds: Any) -> dict[str, float]:

@@ -16,6 +16,7 @@ class Gpu:
     network: float  # GB/s each way, to other nodes
     per_node: int = 8
     reserve: float | None = None  # GiB
+    fp8: bool = True
 
     @property
     def reserve_bytes(self) -> int:
@@ -31,7 +32,7 @@ class Gpu:
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("a100", 80, 250, 1800, 300, 25),
+        Gpu("a100", 80, 250, 1800, 300, 25, fp8=False),
         Gpu("h100", 80, 800, 3000, 450, 50),
         Gpu("h800", 80, 800, 3000, 200, 50),
         Gpu("h200", 140, 800, 4300, 450, 50),

@@ -23,6 +23,7 @@ from dsv3.planning.ledger import ACTIVATIONS, TEMPORARY, Ledger, Part, Span, in_
 from dsv3.planning.rehearsal import Job, Rehearsal, hollow_rank, steered
 from dsv3.planning.routing import choices
 from dsv3.planning.schedules import actions
+from dsv3.planning.values import tensors_in
 from dsv3.torch_private import local
 
 STATIC = "parameters", "gradients", "master_weights", "optimizer_state"
@@ -105,17 +106,19 @@ def observe(
 ) -> Observed:
     routes = job.routes(rank)
     with hollow_rank(job, rank) as (model, world):
-        trainer, ledger = Rehearsal(model, dtype=job.dtype), make(model)
+        trainer, ledger = Rehearsal(model, job), make(model)
         with steered(model, routes, world), ledger.keeping():
             trainer.rehearse(job, ledger.announce, **options)
             ledger.set_apart(trainer.gradients)
-        static = _static(model, trainer.masters, trainer.gradients)
+        static = _static(model, trainer.masters, trainer.gradients, trainer.copies)
     tokens = job.micro_batch_size * job.seq_len // job.layout.cp
     tokens //= ledger.parallel.sequence_axis.size
     return Observed(static, ledger.parts, tokens * job.config.hidden_size * job.dtype.itemsize)
 
 
-def _static(model: DeepseekV3, masters: list[Master], gradients: list[Any]) -> Counter:
+def _static(
+    model: DeepseekV3, masters: list[Master], gradients: list[Any], fp8_copies: dict[str, Any]
+) -> Counter:
     static: Counter[tuple[int, str, str]] = Counter()
     tail, counted = model.config.num_hidden_layers, set()
 
@@ -125,6 +128,7 @@ def _static(model: DeepseekV3, masters: list[Master], gradients: list[Any]) -> C
         static[layer, what, "expert" if ".experts." in name else "dense"] += size
 
     held = [(name, "parameters", buffer) for name, buffer in model.named_buffers()]
+    held += [(f"{name}.", "parameters", t) for name, c in fp8_copies.items() for t in tensors_in(c)]
     for master, gradient in zip(masters, gradients, strict=True):
         tensors = local(master.parameter), gradient, master.values
         held += [(master.name, *pair) for pair in zip(STATIC, tensors, strict=False)]

@@ -18,6 +18,8 @@ class Product(NamedTuple):
     offsets: Tensor | None = None
     a_index: Tensor | None = None  # The kernel gathers these tokens of `a` as it loads them.
     b_index: Tensor | None = None
+    a_scales: Tensor | None = None  # In FP8.
+    b_scales: Tensor | None = None
 
     @property
     def mnk(self) -> tuple[int, int, int]:
@@ -47,11 +49,32 @@ def _grouped(out: Tensor, a: Tensor, b: Tensor, offsets: Any = None, *_: Any) ->
     return [Product(a, b, out, offsets)]
 
 
+def _fp8_mm(out: Tensor, x: Tensor, x_scales: Tensor, w: Tensor, *rest: Any) -> list[Product]:
+    w_scales, offsets, index = rest[:3]
+    return [Product(x, w.mT, out, offsets, index, None, x_scales, w_scales.mT)]
+
+
+def _fp8_pair(out: Tensor, x: Tensor, x_scales: Tensor, *rest: Any) -> list[Product]:
+    return [_fp8_mm(out, x[i], x_scales[i], *rest[2 * i :][:2], rest[4], None)[0] for i in (0, 1)]
+
+
+def _fp8_weight_grad(out: Tensor | None, *args: Any) -> list[Product]:
+    """The operands are padded to whole tiles. Their strides show that, and their sizes don't."""
+    grad, grad_scales, x, x_scales, offsets, count, buffer = args
+    operands = grad[:, :count], x[:, :count].T, buffer if out is None else out
+    return [Product(*operands, offsets, None, None, grad_scales, x_scales.T)]
+
+
+FP8_PREFIXES = "dsv3::fp8_", "dsv3::torch_fp8_"  # Of the kernels, and of their twins.
+_FP8: dict[str, Callable[..., list[Product]]] = {"mm": _fp8_mm, "mm_pair": _fp8_pair}
+_FP8 |= dict.fromkeys(["weight_grad", "weight_grad_add"], _fp8_weight_grad)
+
 # Each takes the operation's result, then its arguments.
 PRODUCTS: dict[str, Callable[..., list[Product]]] = {
     **dict.fromkeys(["aten::mm", "aten::bmm", "aten::mv", "aten::_scaled_mm"], _plain),
     **dict.fromkeys(["aten::addmm", "aten::addmm_", "aten::baddbmm", "aten::baddbmm_"], _added),
     **dict.fromkeys(["aten::_grouped_mm", "dsv3::torch_grouped_mm"], _grouped),
+    **{prefix + name: reader for prefix in FP8_PREFIXES for name, reader in _FP8.items()},
     "dsv3::grouped_mm": lambda out, x, w, offsets, *_: [Product(x, w.mT, out, offsets)],
     "dsv3::grouped_mm_pair": lambda out, x, w, offsets, x2, w2, *_: [
         Product(x, w.mT, out, offsets),

@@ -12,14 +12,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dsv3.planning.collectives import collective_of
-from dsv3.planning.products import Product, attention_flops, products_of
+from dsv3.planning.products import FP8_PREFIXES, Product, attention_flops, products_of
 from dsv3.planning.report import Report, describe_rank, dtype_name
 from dsv3.planning.sites import Site, Sites
+from dsv3.planning.values import tensors_in
 from dsv3.planning.watcher import Watcher
 from dsv3.planning.weights import EXPERTS, Weight, Weights
 from dsv3.torch_private import local, op_name
 
-COPIES = ("aten::_to_copy", "aten::clone", "aten::constant_pad_nd")
+COPIES = {"aten::_to_copy", "aten::clone", "aten::constant_pad_nd"}
+COPIES |= {prefix + name for prefix in FP8_PREFIXES for name in ("blocks", "dequantize")}
 
 
 @contextmanager
@@ -71,7 +73,7 @@ class Recorder(Watcher):
             return
         name = op_name(op)
         if name in COPIES and (weight := self.weights.find(args[0])):
-            self.weights.alias(result, weight)
+            self.weights.alias(tensors_in(result)[0], weight)
         for product in products_of(op, args, result):
             if row := self._linear(product, self.sites.current()):
                 self.report.linears.append(row | {"op": name} | self.labels)
@@ -104,11 +106,14 @@ class Recorder(Watcher):
         notes, (m, n, k) = site.call.notes, product.mnk
         a, b, out = gemm.values()
         weight = self.weights.find(product.b)
+        if product.a_scales is not None and product.b_scales is not None:
+            a["scales"] = _operand(product.a_scales) | {"tile": [1, 128]}
+            b["scales"] = _operand(product.b_scales) | {"tile": [128, 128 if weight else 1]}
         if not weight and (weight := self.weights.find(product.a)):  # As in W @ x.
             a, b, out, m, n = _turned(b), _turned(a), _turned(out), n, m
 
         if weight and site.phase != "backward":
-            x = notes["input"] | {"dtype": a["dtype"]} if "input" in notes else a
+            x = a | notes["input"] | {"dtype": a["dtype"]} if "input" in notes else a
             x = x if math.prod(x["size"]) == product.batch * m * k else a
             if product.batch > 1 and x is not a:  # torch gave each sequence the same weight.
                 m, b = m * product.batch, _last_two(b)
@@ -162,9 +167,11 @@ def _operand(tensor: Tensor) -> dict[str, Any]:
 
 
 def _turned(operand: dict[str, Any]) -> dict[str, Any]:
-    return operand | {
-        key: [*operand[key][:-2], *operand[key][:-3:-1]] for key in ("size", "stride")
-    }
+    keys = operand.keys() & {"size", "stride", "tile"}
+    turned: dict[str, Any] = {key: [*operand[key][:-2], *operand[key][:-3:-1]] for key in keys}
+    return (
+        operand | turned | ({"scales": _turned(operand["scales"])} if "scales" in operand else {})
+    )
 
 
 def _last_two(operand: dict[str, Any]) -> dict[str, Any]:

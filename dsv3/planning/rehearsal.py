@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsv3.checkpoint.fp8_models import build_with, usual_types
 from dsv3.config import Config
 from dsv3.model.moe import MoE
 from dsv3.model.router import Routing
@@ -38,6 +40,7 @@ class Job:
     dtype: torch.dtype = torch.bfloat16
     backend: str = "auto"
     counts: tuple[int, ...] | None = None  # A micro-batch's tokens for each expert; None is even.
+    fp8: bool = False
 
     def __post_init__(self) -> None:
         if self.backend == "auto":
@@ -68,9 +71,13 @@ class Job:
 
 
 @contextmanager
-def hollow_rank(job: Job, rank: int) -> Iterator[tuple[DeepseekV3, Hollow]]:
+def hollow_rank(
+    job: Job, rank: int, generating: bool = False
+) -> Iterator[tuple[DeepseekV3, Hollow]]:
     with hollow_world(rank, job.world_size, job.device):
-        model = build(
+        held = job.fp8 and generating
+        make: Any = partial(build_with, types=usual_types(job.config)) if held else build
+        model = make(
             job.config, layout=job.layout, device="meta", dtype=job.dtype, backend=job.backend
         )
         with Hollow() as world:
@@ -107,6 +114,11 @@ class Rehearsal(Trainer):
     `announce(part, stage)` is called as each part begins: "start"; for each micro-batch and stage
     "receive", "forward", then "receive", "backward", "weights"; and "finish".
     """
+
+    def __init__(self, model: DeepseekV3, job: Job) -> None:
+        super().__init__(model, dtype=job.dtype, fp8=job.fp8)
+        self._copies.make()  # They last through the step, so they count with the weights.
+        self.copies = self._copies.made
 
     def rehearse(
         self,

@@ -197,6 +197,8 @@ def _brief(operand: Row) -> str:
     """As in "bf16[2048,512]:[512,1] tp:S1": size, strides and placements."""
     dtype = operand["dtype"].replace("float", "f")
     note = "gathered" if "gathered" in operand else _placed(operand)
+    if scales := operand.get("scales"):
+        note = "×f32{size}/{tile[0]}x{tile[1]} ".format(**scales) + note
     return f"{dtype}{operand['size']}:{operand['stride']} {note}".replace(", ", ",")
 
 

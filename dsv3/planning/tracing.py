@@ -11,6 +11,7 @@ from dsv3.checkpoint.names import prediction_layers
 from dsv3.errors import UsageError
 from dsv3.generation.batch import Batch, Chunk, check_supported
 from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.fp8 import compute_in_fp8
 from dsv3.parallel.stages import plan_stages
 from dsv3.planning.hollow import Hollow
 from dsv3.planning.memory import meta_model
@@ -26,7 +27,7 @@ def trace(
 ) -> Report:
     """What `rank` does with one micro-batch, without hardware."""
     check_layers(job, rank, phase, layers)
-    with hollow_rank(job, rank) as (model, world):
+    with hollow_rank(job, rank, phase == "inference") as (model, world):
         return observe(model, job, phase, layers, world)
 
 
@@ -63,7 +64,9 @@ def observe(
     for index, block in model.model.layers.items():
         if layers is not None and int(index) not in layers:
             block.forward = lambda h, *_: (h + 0, None)
-    trainer = Rehearsal(model, dtype=job.dtype) if phase == "backward" else None
+    trainer = Rehearsal(model, job) if phase == "backward" else None
+    if phase == "forward":
+        compute_in_fp8(model, job.fp8)
     recorder = Recorder(model)
 
     def routing(seq_len: int | None = None) -> AbstractContextManager:

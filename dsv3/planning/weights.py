@@ -71,15 +71,16 @@ class Weights:
 
     def add(self, prefix: str, module: nn.Module) -> None:
         """Call again as the module runs: ZeRO-3 gathers its weights then."""
+        copies = iter(getattr(vars(module).get("backend"), "copies", ()))  # In FP8.
         for name, p in module.named_parameters(prefix, recurse=False):
             shard, gradient = local(p), getattr(module, name.rpartition(".")[2]).grad
             for tensor in (shard,) if gradient is None else (shard, local(gradient)):
                 self.buffers.setdefault(tensor.untyped_storage(), set()).add(name)
             if p.ndim > 1:
                 first = offset_of(p)[0] if p.ndim == 3 else 0
-                self.alias(
-                    shard, Weight(name.removesuffix(".weight"), self._splits(name, p), first)
-                )
+                weight = Weight(name.removesuffix(".weight"), self._splits(name, p), first)
+                for tensor in shard, *next(copies, ())[::2]:
+                    self.alias(tensor, weight)
 
     def alias(self, tensor: Tensor, weight: Weight) -> None:
         start, stride = int(tensor.storage_offset()), tensor.stride(0) if tensor.ndim == 3 else 0

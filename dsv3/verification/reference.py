@@ -30,10 +30,10 @@ class Reference:
     steps: list[Step]
 
 
-def record(model: DeepseekV3, batches: list[Tensor]) -> Reference:
+def record(model: DeepseekV3, batches: list[Tensor], fp8: bool = False) -> Reference:
     names = {id(p): name for name, p in model.named_parameters()}
     weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    reference, trainer = Reference(weights, {}, []), Trainer(model, lr=LR)
+    reference, trainer = Reference(weights, {}, []), Trainer(model, lr=LR, fp8=fp8)
     used: list[nn.Parameter] = []
 
     def note_use(module: nn.Module, _: Any) -> None:

@@ -58,7 +58,10 @@ def plot(pairs, path):
     steps = list(pairs[0][0])
     middle = [mean(wide[step] for wide, _ in pairs) for step in steps]
     spread = [
-        [100 * (pick(wide[s] for wide, _ in pairs) / m - 1) for s, m in zip(steps, middle, strict=True)]
+        [
+            100 * (pick(wide[s] for wide, _ in pairs) / m - 1)
+            for s, m in zip(steps, middle, strict=True)
+        ]
         for pick in (min, max)
     ]
     gaps.fill_between(steps, *spread, color="0.88", label="bfloat16's seeds, about their mean")

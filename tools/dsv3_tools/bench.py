@@ -15,7 +15,7 @@ from dsv3.cli.output import print_json, say
 from dsv3.config import Config
 from dsv3.errors import UsageError, suggestion
 from dsv3.files import brief
-from dsv3_tools.benchmarks import SUITES, report
+from dsv3_tools.benchmarks import IN_FP8, SUITES, report
 
 if TYPE_CHECKING:
     from dsv3_tools.benchmarks.cases import Case, Setting
@@ -37,10 +37,12 @@ CPU_MODEL = Config(
     num_experts_per_tok=8,
 )
 COMPILED_SUITES = "attention", "block", "step", "cpu"
+FP8_SUITES = "fp8", "attention", "block", "step", "generate"
+FP8_LIMIT = 0.2  # Through a whole layer, each value that rounds the other way tips further ones.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    about = f"any of {', '.join(SUITES)} (default: all; on a GPU, all but cpu)"
+    about = f"any of {', '.join(SUITES)} (default: all but fp8; on a GPU, nor cpu)"
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=about)
     flags.add_model_flags(parser)
     parser.set_defaults(model=None)
@@ -106,13 +108,15 @@ def _suites(args: Namespace) -> list[tuple[str, Suite]]:
                 "--csv lists bare GEMMs; give it with no other suite and no --compile."
             )
         return [("gemm", partial(listed_gemms, read_gemms(args.csv)))]
-    usual = COMPILED_SUITES if args.compile else SUITES
+    usual = FP8_SUITES if args.fp8 else tuple(name for name in SUITES if name != "fp8")
+    usual = tuple(name for name in usual if name in COMPILED_SUITES or not args.compile)
     names = args.suites or [name for name in usual if name != "cpu" or args.device == "cpu"]
     if "cpu" in names and args.device != "cpu":
         raise UsageError("The cpu suite runs on the CPU; run it alone, or with --device cpu.")
     if args.compile and (plain := [name for name in names if name not in COMPILED_SUITES]):
         raise UsageError(f"--compile is for {', '.join(COMPILED_SUITES)}, not for {plain[0]}.")
-    places = {name: SUITES[name].split(":") for name in names}
+    known = SUITES | IN_FP8 if args.fp8 else SUITES
+    places = {name: known[name].split(":") for name in names}
     return [
         (name, getattr(import_module(f"dsv3_tools.benchmarks.{module}"), function))
         for name, (module, function) in places.items()
@@ -123,6 +127,7 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
     import torch
 
     from dsv3.backends import get_backend
+    from dsv3.backends.fp8 import require_fp8
     from dsv3.parallel.launch import local_device
     from dsv3_tools.benchmarks.cases import Setting
 
@@ -142,7 +147,7 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
                 f"Each token of {name} chooses {least} experts; hold at least that many."
             )
         setting = Setting(
-            model=" ".join([name, *args.set]),
+            model=" ".join([name, *args.set, *["in FP8"] * args.fp8]),
             config=config,
             device=device,
             dtype=torch.float32,
@@ -153,7 +158,10 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
             held=args.experts,
             compile=args.compile,
             seed=args.seed,
+            fp8=args.fp8,
         )
+        if args.fp8 or suite == "fp8":
+            require_fp8(get_backend(args.backend), device)
         setting.require_room(setting.tokens * config.num_experts_per_tok * config.hidden_size)
         for dtype in [args.dtype] if args.dtype else usual:
             yield replace(setting, dtype=getattr(torch, dtype))
@@ -177,6 +185,8 @@ def _run_suite(
     try:
         for case in suite(setting):
             document["notes"] += case.notes
+            if setting.fp8 and name in (*FP8_SUITES, "cpu") and case.limit is None:
+                case.limit = FP8_LIMIT
             dtype = _named(case.dtype)
             if dtype not in document["peaks"] and not setting.interpreted:
                 document["peaks"][dtype] = measure_peak(setting.device, case.dtype)

@@ -38,7 +38,7 @@ class Step(NamedTuple):
     share: float  # Of the time. What a step leaves over goes to the later ones.
 
 
-def plan(out: Path, rehearsal: bool) -> list[Step]:
+def plan(out: Path, rehearsal: bool, fp8: bool = True) -> list[Step]:
     """A rehearsal takes the same steps on a CPU, at small sizes; the `gpu` tests are skipped."""
     device = ["--device", "cpu" if rehearsal else "cuda"]
     small = ["--seq-len", "8", "--batch-size", "2"] * rehearsal
@@ -47,22 +47,27 @@ def plan(out: Path, rehearsal: bool) -> list[Step]:
         size = ["--model", "tiny" if rehearsal else model, "--repeats", "1" if rehearsal else "5"]
         return ["-m", "dsv3_tools", "bench", *suites, *size, *device, *small, "--json"]
 
-    train = ["--steps", "2" if rehearsal else "30", "--out", str(out / "run"), *device, *small]
+    def train(folder: str) -> list[str]:
+        return ["--steps", "2" if rehearsal else "30", "--out", str(out / folder), *device, *small]
+
     tests = ["-m", "gpu", "-q", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
     tests += ["--tb=short"]
     if not (rehearsal or find_spec("hypothesis")):  # conftest.py imports it; no `gpu` test does.
         tests += ["--noconftest"]
     parts = "experts", "gemm", "routing", "sort"  # The first are the surest to finish.
     kimi = [] if rehearsal else ["--experts", "48"]  # One of 8 ranks. With 32 it is V3's layer.
-    return [
+    steps = [
         Step("tests", ["-m", "pytest", *tests, *map(str, _files_with_gpu_tests())], 5),
-        Step("training", ["-m", "dsv3.run", "train", *train], 2),
+        Step("training", ["-m", "dsv3.run", "train", *train("run")], 2),
         Step("bench-v3-experts", bench("deepseek-v3", *parts), 4),
         Step("bench-v3-layers", bench("deepseek-v3", "attention", "block", "step"), 2),
         Step("bench-v3-decoding", bench("deepseek-v3", "decode", "generate"), 2),
+        Step("training-fp8", ["-m", "dsv3.run", "train", "--fp8", *train("run-fp8")], 1.5),
+        Step("bench-v3-fp8", [*bench("deepseek-v3", "fp8", "step"), "--fp8"], 2.5),
         Step("bench-v2-lite", bench("deepseek-v2-lite", "experts"), 1.5),
         Step("bench-kimi-k2", bench("kimi-k2", "routing", "experts", *kimi), 1.5),
     ]
+    return [step for step in steps if fp8 or "fp8" not in step.name]
 
 
 def _files_with_gpu_tests() -> list[Path]:
@@ -146,7 +151,9 @@ def _run(args: Namespace) -> int:
         raise UsageError(f"{out} is not an empty folder; give --out a new one.")
     title = "Rehearsal on a CPU: nothing here ran on a GPU" if args.rehearse else _gpu()
     out.mkdir(parents=True, exist_ok=True)
-    return check(plan(out, args.rehearse), out, args.seconds, title)
+    fp8 = args.rehearse or _has_fp8()
+    title += "" if fp8 else ", which has no FP8: those steps are left out"
+    return check(plan(out, args.rehearse, fp8), out, args.seconds, title)
 
 
 def _gpu() -> str:
@@ -158,6 +165,12 @@ def _gpu() -> str:
             "with PYTHON=..., or try the steps on a CPU with ARGS=--rehearse."
         )
     return f"GPU check: {torch.cuda.get_device_name()}, torch {torch.__version__}"
+
+
+def _has_fp8() -> bool:
+    import torch
+
+    return torch.cuda.get_device_capability() >= (8, 9)
 
 
 def main(argv: list[str] | None = None) -> int:

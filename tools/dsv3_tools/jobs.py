@@ -56,6 +56,8 @@ def gpu_from(args: Namespace) -> Gpu | None:
             raise UsageError("--reserve needs --gpu or --gpu-memory.")
         return None
     gpu = replace(GPUS[args.gpu or "h100"], **own)
+    if args.fp8 and not gpu.fp8:
+        raise UsageError(f"The {gpu.name} has no FP8. Leave out --fp8, or name another --gpu.")
     if gpu.usable_bytes <= 0:
         raise UsageError(f"A reserve of {gpu.reserve:g} GiB leaves none of {gpu.memory:g} GiB.")
     return replace(gpu, name="your GPU") if own.keys() - {"reserve"} else gpu
@@ -100,7 +102,7 @@ def make_job(args: Namespace, config: Config, layout: Layout, batch: flags.Batch
         )
     device = args.device or "cuda"
     dtype = getattr(torch, args.dtype or ("bfloat16" if device == "cuda" else "float32"))
-    return Job(config, layout, *batch, device, dtype, args.backend)
+    return Job(config, layout, *batch, device, dtype, args.backend, fp8=args.fp8)
 
 
 def layout_flags(layout: Layout) -> list[str]:
@@ -116,13 +118,13 @@ def layout_flags(layout: Layout) -> list[str]:
 def describe(job: "Job") -> dict[str, object]:
     dtype = str(job.dtype).removeprefix("torch.")
     batch = {key: getattr(job, key) for key in ("batch_size", "micro_batch_size", "seq_len")}
-    return {"backend": job.backend, "device": job.device, "dtype": dtype, **batch}
+    return {"backend": job.backend, "device": job.device, "dtype": dtype, "fp8": job.fp8, **batch}
 
 
 def headline(job: "Job") -> str:
     return (
-        "backend {backend}, {dtype} on {device}, micro-batches of {micro_batch_size} × {seq_len} "
-        "tokens".format(**describe(job))
+        "backend {backend}, {dtype}{0} on {device}, micro-batches of {micro_batch_size} × "
+        "{seq_len} tokens".format(" with FP8" * job.fp8, **describe(job))
     )
 
 

@@ -76,7 +76,8 @@ def run(args: Namespace) -> int:
 
 def _row(args: Namespace, found: "Found", gpu: Gpu) -> dict[str, Any]:
     job, step = found.job, sum(found.seconds.values())
-    words = [*jobs.layout_flags(job.layout), "--micro-batch-size", str(job.micro_batch_size)]
+    words = [*jobs.layout_flags(job.layout), *["--fp8"] * job.fp8]
+    words += ["--micro-batch-size", str(job.micro_batch_size)]
     words += ["--batch-size", str(job.batch_size), "--seq-len", str(job.seq_len)]
     given = ["--model", args.model, *(word for x in args.set for word in ("--set", x))]
     for name in "backend", "device", "dtype":

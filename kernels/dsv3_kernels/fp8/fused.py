@@ -86,7 +86,9 @@ def fp8_swiglu_grad_kernel(
         result = tl.where(which == 0, dg, du)
         write_rows(result, row_values, row_scales, rows + which * M, block, live, K, True)
     before = which.to(tl.int64) * places * K
-    write_columns(result, values + before * TILE, scales + before, place, places, block * TILE, K, True)
+    write_columns(
+        result, values + before * TILE, scales + before, place, places, block * TILE, K, True
+    )
 
 
 @custom_op("fp8_rms_norm")
@@ -111,9 +113,11 @@ def swiglu(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @custom_op("fp8_gated")
 def gated(g: Tensor, u: Tensor, factors: Tensor, keep: bool) -> TwoPairs:
-    """The rows of factors · silu(g) · u; then, if they are to be kept, those of g and u, stacked."""
+    """The rows of factors · silu(g) · u; then, to keep, those of g and u, stacked."""
     results = formats.empty_gated(g, keep)
-    _activate(g, u, factors.contiguous(), None, *results[:2], *(results[2:] if keep else [None] * 2))
+    _activate(
+        g, u, factors.contiguous(), None, *results[:2], *(results[2:] if keep else [None] * 2)
+    )
     return results
 
 
@@ -128,7 +132,7 @@ def _activate(gate: Tensor, up: Tensor, *tensors: Tensor | None) -> None:
 def gated_grad(
     grad: Tensor, kept: Tensor, kept_scales: Tensor, factors: Tensor, offsets: Tensor
 ) -> GatedGrads:
-    """The rows of dg and du; the columns of dg, du and the hidden; the factors' gradient, in parts.
+    """The rows of dg and du; the columns of dg, du and the hidden; the factors' gradient in parts.
 
     Rows past the last offset are left unwritten.
     """

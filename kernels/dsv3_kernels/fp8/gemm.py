@@ -118,7 +118,9 @@ def fp8_weight_grad_kernel(
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BS: tl.constexpr,
 ):  # fmt: skip
     down, across = tl.cdiv(N, BM), tl.cdiv(K, BN)
-    for index in tl.range(tl.program_id(0), E * down * across, tl.num_programs(0), disable_licm=True):
+    for index in tl.range(
+        tl.program_id(0), E * down * across, tl.num_programs(0), disable_licm=True
+    ):
         expert = index // (down * across)
         row, column = banded(index % (down * across), down, across)
         if offsets is None:
@@ -190,7 +192,10 @@ def _multiply(
     def run(tile: Tile) -> None:
         operands: list[object] = []
         for (x, x_scales), (w, w_scales) in terms:
-            operands += rows_operand(x, tile, [tile.m, tile.k], index), (*strided(x_scales), *gathered)
+            operands += (
+                rows_operand(x, tile, [tile.m, tile.k], index),
+                (*strided(x_scales), *gathered),
+            )
             operands += weight_operand(w, tile), strided(w_scales)
         target.launch(
             fp8_mm_kernel, row_programs(target, tile, rows, experts, n),
@@ -242,11 +247,13 @@ def _sum_rows(
     grad_scales, x_scales = (scales.T.contiguous() for _, scales in (grad, x))
 
     def run(tile: Tile, out: Tensor) -> None:
+        programs = tile.programs(target, len(out) * cdiv(n, tile.m) * cdiv(k, tile.n))
+        block = [1, tile.m, tile.slice]
         target.launch(
-            fp8_weight_grad_kernel, tile.programs(target, len(out) * cdiv(n, tile.m) * cdiv(k, tile.n)),
+            fp8_weight_grad_kernel, programs,
             rows_operand(grad[0], tile, [tile.m, tile.k]), grad_scales,
             weight_operand(x[0][None], tile), x_scales,
-            TensorDescriptor.from_tensor(out, [1, tile.m, tile.slice]) if tile.tma else strided(out),
+            TensorDescriptor.from_tensor(out, block) if tile.tma else strided(out),
             offsets, len(out), count, n, k, x[0].shape[1], add, **_options(tile),
         )  # fmt: skip
 

@@ -63,7 +63,10 @@ def rounded(x, scale, POWER_OF_TWO: tl.constexpr):
         x *= tl.div_rn(1.0, scale)
     else:
         x = tl.div_rn(x, tl.broadcast_to(scale, x.shape))
-    return x.to(tl.float8e4nv)
+    # sm_89 casts by way of float16. Keeping its 10 bits, the last one sticky, makes that exact.
+    bits = x.to(tl.int32, bitcast=True)
+    bits = (bits | ((bits & 0x1FFF) + 0x1FFF)) & -0x2000
+    return bits.to(tl.float32, bitcast=True).to(tl.float8e4nv)
 
 
 @triton.jit

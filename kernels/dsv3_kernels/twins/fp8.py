@@ -105,7 +105,9 @@ def _columns(x: Tensor, offsets: Tensor | None, power_of_two: bool, out: Pair) -
     return out
 
 
-def _empty_columns(x: Tensor, _: Any, offsets: Tensor | None, index: Tensor | None, *__: Any) -> Pair:
+def _empty_columns(
+    x: Tensor, _: Any, offsets: Tensor | None, index: Tensor | None, *__: Any
+) -> Pair:
     return formats.empty_columns(x, formats.row_count(x, index), offsets, x.shape[1])
 
 
@@ -152,7 +154,7 @@ def dequantize(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 @_op(lambda g, _, __, keep: formats.empty_gated(g, keep))
 def gated(g: Tensor, u: Tensor, factors: Tensor, keep: bool) -> TwoPairs:
-    """The rows of factors · silu(g) · u; then, if they are to be kept, those of g and u, stacked."""
+    """The rows of factors · silu(g) · u; then, to keep, those of g and u, stacked."""
     hidden = F.silu(g.float()) * u * factors[:, None]
     kept = _rows(torch.stack([g, u]), True) if keep else formats.empty_rows(g, 0, *g.shape)
     return *_rows(hidden, True), *kept
@@ -162,7 +164,7 @@ def gated(g: Tensor, u: Tensor, factors: Tensor, keep: bool) -> TwoPairs:
 def gated_grad(
     grad: Tensor, kept: Tensor, kept_scales: Tensor, factors: Tensor, offsets: Tensor
 ) -> GatedGrads:
-    """The rows of dg and du; the columns of dg, du and the hidden; the factors' gradient, in parts."""
+    """Rows of dg and du; columns of dg, du and hidden; the factors' gradient in parts."""
     *_, values, scales, _ = formats.empty_gated_grads(grad, offsets)
     (g, u), grad, factors = _numbers(kept, kept_scales), grad.float(), factors.float()[:, None]
     silu, weighted = F.silu(g), grad * factors

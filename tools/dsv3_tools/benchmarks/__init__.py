@@ -15,4 +15,6 @@ SUITES = {
     "decode": "decoding:latent_attention",
     "generate": "decoding:generation",
     "cpu": "models:cpu",
+    "fp8": "fp8:everything",
 }
+IN_FP8 = {"gemm": "fp8:gemms", "experts": "fp8:expert_layer"}  # What --fp8 puts in their place.

@@ -12,13 +12,15 @@ from dsv3.parallel.capacity import require_room
 
 Run = Callable[[], Sequence[Tensor]]
 OURS, REFERENCE, CEILING = "ours", "eager", "torch.bmm"
+WITHOUT_FP8 = "without FP8"
 
 
 @dataclass
 class Case:
     """One piece of work, and the ways to do it. Each returns the tensors that are to be checked.
 
-    `runs` holds OURS and REFERENCE. A CEILING does as much arithmetic, but has another result.
+    `runs` holds OURS and REFERENCE. A CEILING does as much arithmetic, but has another result;
+    so has WITHOUT_FP8.
     """
 
     name: str
@@ -28,6 +30,7 @@ class Case:
     bytes: int = 0  # The least that must be read and written, where that bounds the speed.
     routed: bool = False  # Rounding may send a token to another expert, so rows are judged apart.
     long: bool = False  # The profiler that finds a CPU's peak memory would need gigabytes.
+    limit: float | None = None  # Of the relative error, where it is not the type's usual one.
     notes: list[str] = field(default_factory=list)
 
 
@@ -44,6 +47,7 @@ class Setting:
     held: int | None  # How many experts have weights; None for as many as fit easily.
     compile: bool
     seed: int
+    fp8: bool = False
 
     @property
     def tokens(self) -> int:

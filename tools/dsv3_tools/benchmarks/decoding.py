@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsv3.checkpoint.fp8_models import fresh_model
 from dsv3.generation.api import generate
 from dsv3.generation.batch import Batch, chunks
 from dsv3.generation.loop import can_capture, replayed
@@ -62,8 +63,10 @@ def generation(setting: Setting) -> Iterator[Case]:
         name = f"{following.shape[1]} steps after {size}"
         yield Case(name, runs, setting.dtype, routed=True, notes=notes)
 
+    exact = setting.dtype == torch.float32 and not setting.fp8
+
     def checked(out: Tensor) -> Sequence[Tensor]:
-        return [out if setting.dtype == torch.float32 else torch.tensor(out.shape)]
+        return [out if exact else torch.tensor(out.shape)]
 
     def call(peer: Any) -> Sequence[Tensor]:
         with torch.inference_mode():
@@ -72,8 +75,8 @@ def generation(setting: Setting) -> Iterator[Case]:
     runs = _on_each_backend(setting, model, lambda: checked(generate(model, prompt, count)))
     runs |= {name: partial(call, peer) for name, peer in theirs[: len(settings)]}
     case = Case(f"whole call for {count} after {size}", runs, setting.dtype, long=prompt.is_cpu)
-    if setting.dtype != torch.float32:
-        case.notes.append("16-bit rounding changes tokens, so a whole call's are only counted.")
+    if not exact:
+        case.notes.append("Coarse rounding changes tokens, so a whole call's are only counted.")
     yield case
 
 
@@ -90,6 +93,9 @@ def _model(setting: Setting) -> DeepseekV3:
         bos_token_id=None,
         eos_token_id=None,
     )
+    if setting.fp8:
+        options = {key: getattr(setting, key) for key in ("device", "dtype", "backend", "seed")}
+        return fresh_model(few, **options)
     return _built(setting, few)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dsv3.backends import products
 from dsv3.files import brief, file_error, read_text
+from dsv3_tools.benchmarks import fp8
 from dsv3_tools.benchmarks.cases import CEILING, OURS, REFERENCE, Case, Setting, without_gradients
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -77,6 +78,7 @@ class Gemm(NamedTuple):
     dtype: str
     operands: list[tuple[tuple[int, ...], bool]]
     groups: list[int]
+    weight_grad: bool
 
 
 def read_gemms(path: Path) -> list[Gemm]:
@@ -116,7 +118,15 @@ def _gemm(line: dict[str, str]) -> Gemm:
     by_columns = [numbers(f"{x}_stride", "1")[-1] != 1 for x in "ab"]
     size = "×".join(map(str, (m, n, k)))
     name = " ".join(filter(None, [line.get("example"), line.get("pass"), size]))
-    return Gemm(name, line.get("a_dtype", ""), list(zip(shapes, by_columns, strict=True)), groups)
+    operands = list(zip(shapes, by_columns, strict=True))
+    return Gemm(name, line.get("a_dtype", ""), operands, groups, line.get("pass") == "wgrad")
+
+
+def _in_fp8(gemm: Gemm, setting: Setting) -> Case:
+    (a, _), (b, _) = gemm.operands
+    if gemm.weight_grad:
+        return fp8.weight_grad(gemm.name, a[-1], a[-2], b[-1], gemm.groups, setting)
+    return fp8.product(gemm.name, math.prod(a[:-1]), b[-1], a[-1], gemm.groups, setting)
 
 
 def listed_gemms(gemms: list[Gemm], setting: Setting) -> Iterator[Case]:
@@ -124,6 +134,9 @@ def listed_gemms(gemms: list[Gemm], setting: Setting) -> Iterator[Case]:
         if not all(math.prod(shape) for shape, _ in gemm.operands):
             continue
         own = replace(setting, dtype=DTYPES.get(gemm.dtype, setting.dtype))
+        if gemm.dtype == "float8_e4m3fn":
+            yield _in_fp8(gemm, own)
+            continue
         own.require_room(math.prod(gemm.operands[0][0][:-1]) * gemm.operands[1][0][-1])
         a, b = (
             own.random(*shape[:-2], shape[-1], shape[-2]).mT if by_columns else own.random(*shape)

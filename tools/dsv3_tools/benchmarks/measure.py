@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dsv3.backends.products import mm
 from dsv3.torch_private import peak_cpu_bytes
-from dsv3_tools.benchmarks.cases import CEILING, OURS, REFERENCE, Case
+from dsv3_tools.benchmarks.cases import CEILING, OURS, REFERENCE, WITHOUT_FP8, Case
 
 Row = dict[str, Any]
 LIMITS = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # Of the relative error.
@@ -63,9 +63,10 @@ def _checked(case: Case) -> dict[str, Row]:
         except Exception as error:  # A peer that can't run here must not hide the others.
             row |= {"status": "failed", "message": f"{type(error).__name__}: {error}"[:2000]}
             continue
-        if name not in (REFERENCE, CEILING):
+        if name not in (REFERENCE, CEILING, WITHOUT_FP8):
             row["error"] = _error(found, wanted, case.routed)
-            row["status"] = "ok" if row["error"] <= LIMITS[case.dtype] else "wrong"
+            limit = LIMITS[case.dtype] if case.limit is None else case.limit
+            row["status"] = "ok" if row["error"] <= limit else "wrong"
         del found
     return rows
 

@@ -12,10 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dsv3.backends import Backend
+from dsv3.backends.fp8 import Fp8Backend
 from dsv3.config import Config
 from dsv3.model.rope import rotary_at
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.build import build
+from dsv3.parallel.fp8 import compute_in_fp8
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.parallelize import fill_fresh
 from dsv3.training.trainer import Trainer
@@ -38,7 +40,7 @@ def training_step(setting: Setting) -> Iterator[Case]:
     """Forward, the losses, backward, clipping and AdamW. The weights stay, since the rate is 0."""
     vocabulary = min(setting.config.vocab_size, STEP_VOCABULARY)
     model = one_layer(setting, training=True, vocab_size=vocabulary)
-    trainer = Trainer(model, lr=0, bias_update_rate=0)
+    trainer = Trainer(model, lr=0, bias_update_rate=0, fp8=setting.fp8)
     tokens = _tokens(setting, vocabulary)
 
     def step() -> Sequence[Tensor]:
@@ -93,6 +95,7 @@ def _built(setting: Setting, config: Config, training: bool = False) -> Deepseek
         training=training,
     )
     fill_fresh(model)
+    compute_in_fp8(model, setting.fp8)
     return model
 
 
@@ -128,7 +131,10 @@ def _on_each_backend(setting: Setting, model: DeepseekV3, run: Run) -> dict[str,
 
     def on(backend: Backend, interpret: bool) -> Sequence[Tensor]:
         for module in parts:
-            vars(module)["backend"] = backend
+            if isinstance(module.backend, Fp8Backend):
+                module.backend.plain = backend
+            else:
+                vars(module)["backend"] = backend
         stance: Callable[..., Any] = torch.compiler.set_stance if interpret else nullcontext
         with stance("force_eager"):
             return run()

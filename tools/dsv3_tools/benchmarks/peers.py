@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsv3.backends.fp8 import Fp8Backend
 from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.fp8 import projections
 
 
 def their_weights(model: DeepseekV3) -> dict[str, Tensor]:
@@ -22,6 +24,9 @@ def transformers_models(
     model: DeepseekV3, settings: list[tuple[str, str]], notes: list[str]
 ) -> dict[str, Any]:
     """One for each pair of attention and experts implementations, or none and a note of why."""
+    if any(isinstance(module.backend, Fp8Backend) for module in projections(model).values()):
+        notes.append("transformers is left out, since it would not round to FP8 as ours does.")
+        return {}
     if not find_spec("transformers"):
         notes.append("transformers is not installed.")
         return {}
