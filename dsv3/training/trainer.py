@@ -72,7 +72,11 @@ class Trainer:
         if not self._masters.pending:
             self._passes.clear()
         more = bool(self._passes)
-        with torch.enable_grad(), self._copies.in_use(anew=not more), self._masters.collecting(more):
+        with (
+            torch.enable_grad(),
+            self._copies.in_use(anew=not more),
+            self._masters.collecting(more),
+        ):
             hook = self._masters.layer_finished
             run = Objective(self.model, self._parallel, tokens, scored, size, self.mtp_weight, hook)
             self._run_micro_batches(run)

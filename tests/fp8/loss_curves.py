@@ -1,4 +1,4 @@
-"""Trains one small model in bfloat16 and in FP8 from three seeds, and plots the held-out loss.
+"""Trains one small model in bfloat16 and in FP8 from six seeds, and plots the held-out loss.
 
     python -m tests.fp8.loss_curves FOLDER
 
@@ -12,7 +12,7 @@ from statistics import mean
 
 from tests import ranks
 
-SEEDS, STEPS = (0, 1, 2), 300
+SEEDS, STEPS = range(6), 300
 # Every projection has at least 256 inputs and 256 outputs.
 MODEL = {
     "hidden_size": 256,

@@ -43,17 +43,17 @@ def awkward_model(backend="torch", layout=None, dtype=torch.float32, **fields):
     return model
 
 
-def reference_for(steps, batch, fields):
-    key = steps, batch, repr(fields)
+def reference_for(steps, batch, fields, fp8=False):
+    key = steps, batch, fp8, repr(fields)
     if key not in _references:
         model, generator = awkward_model("eager", **fields), torch.Generator().manual_seed(1)
         tokens = torch.randint(model.config.vocab_size, (steps, batch, 17), generator=generator)
-        _references[key] = record(model, list(tokens))
+        _references[key] = record(model, list(tokens), fp8)
     return _references[key]
 
 
 def trainer_for(case):
-    """A case holds the fields of a Layout, and perhaps `backend`, `dtype`, `micro` and `model`."""
+    """A case holds the fields of a Layout, and perhaps backend, dtype, fp8, micro and model."""
     case = dict(case)
     backend, micro, fields = (
         case.pop("backend", "torch"),
@@ -61,9 +61,10 @@ def trainer_for(case):
         case.pop("model", {}),
     )
     dtype, batch = getattr(torch, case.pop("dtype", "float32")), case.pop("batch", 8)
+    fp8 = case.pop("fp8", False)
     layout = Layout(**case)
     model = awkward_model(backend, layout, dtype if layout.zero == 3 else torch.float32, **fields)
-    return Trainer(model, lr=LR, micro_batch_size=micro, dtype=dtype), batch, fields
+    return Trainer(model, lr=LR, micro_batch_size=micro, dtype=dtype, fp8=fp8), batch, fields
 
 
 def check_layouts(cases, steps):
@@ -71,7 +72,7 @@ def check_layouts(cases, steps):
     results = []
     for case in cases:
         trainer, batch, fields = trainer_for(case)
-        checks = compare(trainer, reference_for(steps, batch, fields))
+        checks = compare(trainer, reference_for(steps, batch, fields, trainer.fp8))
         failed = [f"{c.kind} {c.name} {c.error:.1e} {c.fault}" for c in checks if not c.ok]
         results.append([failed, max(c.error for c in checks if c.kind == "gradient")])
     return results

@@ -57,7 +57,7 @@ def real_model(job):
 
 
 def real_trainer(job):
-    trainer = dsv3.Trainer(real_model(job), micro_batch_size=job.micro_batch_size)
+    trainer = dsv3.Trainer(real_model(job), micro_batch_size=job.micro_batch_size, fp8=job.fp8)
     shape = job.batch_size // trainer.data_ranks, job.seq_len + 1
     generator = torch.Generator().manual_seed(trainer.data_rank)
     return trainer, torch.randint(job.config.vocab_size, shape, generator=generator)

@@ -73,10 +73,11 @@ def _add_product(
     of_block = w_scales[0] + expert * w_scales[1] + n // TILE * w_scales[2]
     selected = select(x, first, count, BM)
     for step in range(tl.cdiv(K, TILE)):
-        weight = load_weight(w, expert, n, step * TILE, N, K, BN, TILE, False)
+        k = step * TILE
+        weight = load_weight(w, expert, n, k, N, K, BN, TILE, False)
         scale = tl.load(of_rows + step * x_scales[2], live, 0.0)
         scale *= tl.load(of_block + step * w_scales[3])
-        total += tl.dot(load(selected, step * TILE, K, TILE), weight) * scale[:, None]
+        total += tl.dot(load(selected, k, K, TILE), weight) * scale[:, None]
     return total
 
 
@@ -91,7 +92,7 @@ def fp8_mm_kernel(
         table, tiles = tile_table(offsets, E, M, N, BM, BN, SLOTS)
     for index in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
         if offsets is None:
-            row, column = banded(index, tl.cdiv(M, BM), tl.cdiv(N, BN))
+            row, column = banded(tl.cast(index, tl.int32), tl.cdiv(M, BM), tl.cdiv(N, BN))
             e, first, count, n = E - 1, row * BM, M - row * BM, column * BN
         else:
             e, first, count, n = find_tile(index, table, offsets, E, M, N, BM, BN)
@@ -132,10 +133,11 @@ def fp8_weight_grad_kernel(
         selected = select(grad, row * BM, N - row * BM, BM)
         total = tl.zeros((BM, BN), tl.float32)
         for step in range(start, start + tl.cdiv(count, TILE)):
-            right = load_weight(x, expert * 0, column * BN, step * TILE, K, P, BN, TILE, False)
+            p = step * TILE
+            right = load_weight(x, expert * 0, column * BN, p, K, P, BN, TILE, False)
             of_rows = tl.load(grad_scales + step * N + ns, ns < N, 0.0)
             of_columns = tl.load(x_scales + step * K + ks, ks < K, 0.0)
-            product = tl.dot(load(selected, step * TILE, P, TILE), right)
+            product = tl.dot(load(selected, p, P, TILE), right)
             total += product * of_rows[:, None] * of_columns[None, :]
         parts = slices(total, BS)
         for i in tl.static_range(BN // BS):
