@@ -156,10 +156,10 @@ WORKLOADS: tuple[Callable[[Shapes, int], None], ...] = (
 ROWS_EACH = (1024, 64, 2)  # Rows an expert: one count from each range that has its own tiles.
 
 
-def compile_all(arch: int, models: Iterable[Shapes]) -> list[Report]:
+def compile_all(arch: int, models: Iterable[Shapes], only_fp8: bool = False) -> list[Report]:
     """Every distinct kernel that these models could launch on sm_<arch>."""
     compiler = Compiler(arch)
-    workloads = WORKLOADS + FP8_WORKLOADS * (arch >= 89)
+    workloads = WORKLOADS * (not only_fp8) + FP8_WORKLOADS * (arch >= 89)
     for shapes, workload, rows_each in product(models, workloads, ROWS_EACH):
         compiler.compile(partial(workload, shapes, rows_each))
-    return compiler.reports()
+    return [r for r in compiler.reports() if r.name.startswith("fp8") or not only_fp8]

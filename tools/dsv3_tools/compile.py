@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="(default: bfloat16)"
     )
+    parser.add_argument("--fp8", action="store_true", help="only the FP8 kernels")
     parser.add_argument("--json", action="store_true", help="print one JSON document")
 
 
@@ -40,13 +41,15 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("compile needs Triton, which has wheels for Linux only. Run it there.")
     models = [args.model] if args.model else _MODELS
     configs = [Config.load(model).override(args.set) for model in models]
-    targets = list(dict.fromkeys(args.target or _TARGETS))
+    targets = list(dict.fromkeys(args.target or _TARGETS[args.fp8 :]))
+    if args.fp8 and "sm_80" in targets:
+        raise UsageError("sm_80 has no FP8. Leave out --fp8, or name a later --target.")
     kernels: list[dict[str, Any]] = []
     say(f"Compiling for {', '.join(targets)}: a minute or so each at first.", aside=True)
     # Fresh processes, since one that has imported the interpreter can't compile.
     workers = min(len(targets), len(os.sched_getaffinity(0)))
     with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
-        for found in pool.map(partial(_build, configs, args.dtype), targets):
+        for found in pool.map(partial(_build, configs, args.dtype, args.fp8), targets):
             say(f"{found[0]['target']}: {len(found)} kernels", aside=True)
             kernels += found
     if args.json:
@@ -56,12 +59,12 @@ def run(args: argparse.Namespace) -> int:
     return int(any(kernel["faults"] for kernel in kernels))
 
 
-def _build(configs: list[Config], dtype: str, target: str) -> list[dict[str, Any]]:
+def _build(configs: list[Config], dtype: str, only_fp8: bool, target: str) -> list[dict[str, Any]]:
     os.environ.pop("TRITON_INTERPRET", None)
     from dsv3_kernels.workloads import compile_all
 
     shapes = [_shapes(config, dtype) for config in configs]
-    return [asdict(report) for report in compile_all(int(target.removeprefix("sm_")), shapes)]
+    return list(map(asdict, compile_all(int(target.removeprefix("sm_")), shapes, only_fp8)))
 
 
 def _shapes(c: Config, dtype: str) -> Any:

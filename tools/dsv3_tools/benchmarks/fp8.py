@@ -107,7 +107,7 @@ def expert_layer(setting: Setting) -> Iterator[Case]:
         ids = setting.choices(routing, c.n_routed_experts)
         label = f"{routing}, {len(x)} tokens, {c.n_routed_experts} experts"
         calls = {
-            name: partial(backend.experts, x, weights, ids, *stacks)
+            name: partial(backend.experts, x, weights, ids, stacks[0], stacks[1], stacks[2])
             for name, backend in ((OURS, ours), (REFERENCE, twin), (WITHOUT_FP8, ours.plain))
         }
         forward = {name: without_gradients(call) for name, call in calls.items()}
