@@ -1,4 +1,4 @@
-"""Trains one small model in bfloat16 and in FP8 from six seeds, and plots the held-out loss.
+"""Trains one small model in bfloat16 and in FP8 from three seeds, and plots the held-out loss.
 
     python -m tests.fp8.loss_curves FOLDER
 
@@ -12,7 +12,7 @@ from statistics import mean
 
 from tests import ranks
 
-SEEDS, STEPS = range(6), 300
+SEEDS, STEPS = (0, 1, 2), 300
 # Every projection has at least 256 inputs and 256 outputs.
 MODEL = {
     "hidden_size": 256,
@@ -73,9 +73,9 @@ def plot(pairs, path):
         gaps.plot(steps, gap, "C1.-", lw=1, label=hide + "FP8, against the same seed")
     gaps.axhline(0, color="0.4", lw=0.5)
     losses.set(xlabel="step", ylabel="held-out loss, nats a byte")
-    gaps.set(xlabel="step", ylabel="difference, %", ylim=(-2, 2))
+    gaps.set(xlabel="step", ylabel="difference, %")
     losses.legend(frameon=False)
-    gaps.legend(frameon=False, fontsize=8, loc="lower left")
+    gaps.legend(frameon=False, fontsize=8)
     figure.savefig(path, dpi=90)
 
 
