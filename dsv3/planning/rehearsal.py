@@ -140,7 +140,8 @@ class Rehearsal(Trainer):
         announce("start", None)
         self.micro_batch_size = job.micro_batch_size
         tokens = self.tokens((job.micro_batches * job.micro_batch_size, job.seq_len + 1))
-        with patch.object(self, "_run_micro_batches", one_at_a_time):
+        in_turn = patch.object(self, "_run_micro_batches", one_at_a_time)
+        with in_turn, patch.object(self._copies, "make"):
             self.forward_backward(tokens)
         self.masters = self._masters.all
         self.gradients = [master.values.grad for master in self.masters]

@@ -20,11 +20,13 @@ class Probe:
     """Where a token chooses other experts than in the reference, it is given the reference's.
 
     Rounding alone can flip a near tie, and one flip would hide every other difference. The flips
-    are counted instead.
+    are counted instead. FP8 flips single values in the same way, and the flips multiply from layer
+    to layer, so there each output is replaced by the reference's once it has been compared.
     """
 
     def __init__(self, trainer: Trainer, step: Step) -> None:
         self.model, self.step, self.parallel = trainer.model, step, parallel_of(trainer.model)
+        self.fp8 = trainer.fp8
         self.output_errors: dict[str, float] = {}
         self.flips: dict[tuple[int, int], tuple[int, int]] = {}  # Flipped tokens, and all tokens.
 
@@ -49,9 +51,14 @@ class Probe:
         error = min(errors)
         return errors.index(error), error / max(whole.abs().max().item(), 1e-30)
 
-    def _compare(self, name: str, _: nn.Module, args: Any, out: Any) -> None:
-        _number, error = self._nearest(first_of(out).detach(), self.step.outputs[name])
+    def _compare(self, name: str, _: nn.Module, args: Any, out: Any) -> Any:
+        own, whole = first_of(out), self.step.outputs[name]
+        number, error = self._nearest(own.detach(), whole)
         self.output_errors[name] = worst([error, self.output_errors.get(name, 0)])
+        if not self.fp8:
+            return None
+        theirs = self._micro_batches(whole, len(own))[number].type_as(own) + (own - own.detach())
+        return (theirs, *out[1:]) if isinstance(out, tuple) else theirs
 
     def _replay(self, layer: int, router: Router, args: Any, own: Routing) -> Routing:
         config, recorded = router.config, self.step.routing[layer]
