@@ -15,7 +15,7 @@ HAS_KERNELS = find_spec("triton") and (
     DEVICE == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
 )
 # Float32's own rounding tips a value to the next FP8 number now and then, and a GPU's does more
-# often. Leaving out any one rounding makes an error of 2e-2 or more.
+# often. Rounding one operand to FP8 makes a difference of about 2.7e-2.
 LIMIT = 2e-3 if DEVICE == "cpu" else 1.5e-2
 
 pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
@@ -51,7 +51,7 @@ def test_linear_rounds_each_operand_of_its_three_products(backend):
     assert 2e-2 < oracle.distance(found[0], x.double() @ w.double().T) < 6e-2
 
 
-@pytest.mark.parametrize("counted", [False, True])
+@pytest.mark.parametrize("counted", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_experts_follow_the_recipe(backend, counted):
     inputs = layer_inputs()
     dy, pairs = randn(*inputs[0].shape, 2)[..., 0], int((inputs[2] >= 0).sum()) if counted else None
