@@ -107,7 +107,7 @@ def blocks(w: Tensor, power_of_two: bool) -> Pair:
     out = formats.empty_blocks(w)
     if target := fp8_target(w):
         arguments = strided(w[None] if w.ndim == 2 else w), *out, *w.shape[-2:], power_of_two
-        target.launch(fp8_blocks_kernel, out[1].numel(), *arguments, num_warps=8)
+        target.launch(fp8_blocks_kernel, out[1].numel(), *arguments, num_warps=16)
     return out
 
 
