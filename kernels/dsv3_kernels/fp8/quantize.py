@@ -1,4 +1,4 @@
-"""The quantisers. Each reads its input once, and finds the scales as it goes."""
+"""The quantisers. Each makes one pass over memory, and finds the scales as it goes."""
 
 # Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
 # mypy: allow-untyped-defs
@@ -48,16 +48,23 @@ def fp8_dequantize_kernel(values, scales, out, M, K, BT: tl.constexpr):
 
 
 @triton.jit
-def fp8_blocks_kernel(w, values, scales, N, K, POWER_OF_TWO: tl.constexpr):
+def fp8_blocks_kernel(w, values, scales, N, K, POWER_OF_TWO: tl.constexpr, BT: tl.constexpr):
+    # In strips, since a whole block of an odd width spills. The second pass reads from the cache.
     down, across, program = tl.cdiv(N, TILE), tl.cdiv(K, TILE), tl.program_id(0)
-    expert = (program // (down * across)).to(tl.int64)
-    rows = span(program // across % down, TILE)[:, None]
-    columns = span(program % across, TILE)[None, :]
-    mask = (rows < N) & (columns < K)
-    block = read((w[0] + expert * w[1], w[2], w[3]), rows, columns, mask)
-    scale = scale_for(tl.max(tl.max(magnitude(block), 1), 0), POWER_OF_TWO)
-    tl.store(values + (expert * N + rows) * K + columns, rounded(block, scale, POWER_OF_TWO), mask)
+    expert, top = (program // (down * across)).to(tl.int64), program // across % down * (TILE // BT)
+    matrix, columns = (w[0] + expert * w[1], w[2], w[3]), span(program % across, TILE)[None, :]
+    largest = tl.zeros((BT, TILE), tl.int32)
+    for strip in range(TILE // BT):
+        rows = span(top + strip, BT)[:, None]
+        block = read(matrix, rows, columns, (rows < N) & (columns < K))
+        largest = tl.maximum(largest, magnitude(block))
+    scale = scale_for(tl.max(tl.max(largest, 1), 0), POWER_OF_TWO)
     tl.store(scales + program, scale)
+    for strip in range(TILE // BT):
+        rows = span(top + strip, BT)[:, None]
+        mask = (rows < N) & (columns < K)
+        block = rounded(read(matrix, rows, columns, mask), scale, POWER_OF_TWO)
+        tl.store(values + (expert * N + rows) * K + columns, block, mask)
 
 
 @triton.jit(do_not_specialize=["E", "M"])
@@ -107,7 +114,8 @@ def blocks(w: Tensor, power_of_two: bool) -> Pair:
     out = formats.empty_blocks(w)
     if target := fp8_target(w):
         arguments = strided(w[None] if w.ndim == 2 else w), *out, *w.shape[-2:], power_of_two
-        target.launch(fp8_blocks_kernel, out[1].numel(), *arguments, num_warps=16)
+        strip = min(target.block // formats.TILE, formats.TILE)
+        target.launch(fp8_blocks_kernel, out[1].numel(), *arguments, strip, num_warps=8)
     return out
 
 
