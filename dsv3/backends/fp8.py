@@ -29,6 +29,7 @@ class Fp8Backend(Backend):
     def __init__(self, plain: Backend) -> None:
         self.plain, self.name = plain, plain.name
         self.copies: list[tuple[Tensor, ...]] = []  # Of the module's weights, during a step.
+        self.sources: list[Tensor] = []  # What they were made from.
 
     def on(self, device: torch.device) -> Backend:
         return self.plain.on(device)
@@ -39,7 +40,8 @@ class Fp8Backend(Backend):
         return *ops.blocks(weight, True), *ops.blocks(weight.mT, True)
 
     def _weight(self, position: int, weight: Tensor) -> Weight:
-        if self.copies:
+        # A parametrisation, as LoRA's, passes another tensor than the one that was copied.
+        if self.copies and (torch.compiler.is_compiling() or _same(weight, self.sources[position])):
             values, scales, *turned = self.copies[position]
             return Weight(values, scales, turned[0], turned[1], weight, sink_of(weight))
         values, scales = self.on(weight.device).fp8.blocks(weight.detach(), True)
@@ -89,13 +91,22 @@ class Fp8Backend(Backend):
         return y.view(gate.shape)
 
     def _fuses(self, x: Tensor) -> bool:
-        return self.on(x.device).name == "triton" and not torch.compiler.is_compiling()
+        return self.on(x.device).name == "triton" and _may_note()
 
     def _with_rows(self, y: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling():
+        if _may_note():
             flat = y.flatten(0, -2)
             note_rows(flat, rows_of(self.on(y.device).fp8, flat))
         return y
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage() and a.storage_offset() == b.storage_offset()
+
+
+def _may_note() -> bool:
+    """Under `inference_mode`, a hook's change to a norm's result would go unnoticed."""
+    return not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled())
 
 
 def require_fp8(backend: Backend, device: torch.device) -> None:

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from dsv3.backends.fp8 import Fp8Backend, require_fp8
 from dsv3.errors import UsageError
-from dsv3.model.layers import MLP, Linear
+from dsv3.model.layers import MLP, Linear, RMSNorm
 from dsv3.model.moe import Experts
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.state import parallel_of
-from dsv3.torch_private import local
+from dsv3.torch_private import local, writes_to
 from dsv3_kernels.fp8.formats import E4M3
 
 # The norms stay as precise as they were. They only quantise their result for the linears after.
@@ -34,7 +34,9 @@ def compute_in_fp8(model: DeepseekV3, on: bool = True) -> None:
     """Under `sp` a norm's result is gathered before it is read, so it quantises nothing."""
     norms = () if parallel_of(model).layout.sp else LATENT_NORMS + HIDDEN_NORMS
     modules: list[Any] = [*projections(model).values()]
-    modules += [m for n, m in model.named_modules() if isinstance(m, MLP) or n.endswith(norms)]
+    for name, module in model.named_modules():
+        if isinstance(module, MLP) or (isinstance(module, RMSNorm) and name.endswith(norms)):
+            modules.append(module)
     for module in modules:
         plain = getattr(module.backend, "plain", module.backend)
         module.backend = Fp8Backend(plain) if on else plain
@@ -62,6 +64,7 @@ class Copies:
         lasting = on and parallel_of(model).dtype is None
         self.modules: dict[str, Any] = projections(model) if lasting else {}
         self.made: dict[str, list[tuple[Tensor, ...]]] = {}
+        self.writes: list[int] = []
 
     @torch.no_grad()
     def make(self) -> None:
@@ -74,11 +77,16 @@ class Copies:
 
     @contextmanager
     def in_use(self, anew: bool) -> Iterator[None]:
-        if anew or not self.made:
+        if not all(isinstance(module.backend, Fp8Backend) for module in self.modules.values()):
+            raise UsageError("A later Trainer has turned this model's FP8 off; use that one.")
+        writes = [writes_to(w) for module in self.modules.values() for w in module.parameters()]
+        if anew or not self.made or writes != self.writes:
             self.make()
+        self.writes = writes
         try:
             for name, module in self.modules.items():
                 module.backend.copies = self.made[name]
+                module.backend.sources = [local(w) for w in module.parameters()]
             yield
         finally:
             for module in self.modules.values():

@@ -46,11 +46,15 @@ class Trainer:
         self.model, self.clip, self.bias_update_rate = model, clip, bias_update_rate
         self.mtp_weight, self.micro_batch_size = mtp_weight, micro_batch_size
         self._parallel, self._device = parallel_of(model), next(model.parameters()).device
-        self.fp8, self._copies = fp8, Copies(model, fp8)
+        self._fp8, self._copies = fp8, Copies(model, fp8)
         self._masters = make_masters(model, self._parallel, dtype or compute_dtype(model))
         self.optimizer = self._adopt(optimizer) if optimizer else self._adamw(lr, weight_decay)
         self._passes: list[Objective] = []
         self._pipeline: tuple[object, Pipeline] | None = None
+
+    @property
+    def fp8(self) -> bool:
+        return self._fp8
 
     @property
     def data_rank(self) -> int:

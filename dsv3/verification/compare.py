@@ -26,7 +26,9 @@ class Limits(NamedTuple):
 
 LIMITS = {torch.float32: Limits(1e-4, 1e-4, 5e-3), torch.bfloat16: Limits(2e-2, 1e-1, 0.25)}
 # One value that rounds the other way moves by up to an eighth, and tips more of them after it.
-FP8_LIMITS = Limits(5e-2, 0.35, 0.5)
+FP8_LIMITS = Limits(2e-2, 0.1, 0.25)
+# In bfloat16, or on each `cp` rank's part of a gradient, many values round the other way.
+COARSE_FP8_LIMITS = Limits(5e-2, 0.35, 0.5)
 
 
 @dataclass
@@ -47,7 +49,10 @@ class Check:
 def compare(trainer: Trainer, reference: Reference) -> list[Check]:
     """All ranks call this, and all get the same list."""
     model = trainer.model
-    limits = FP8_LIMITS if trainer.fp8 else LIMITS[compute_dtype(model)]
+    limits = LIMITS[compute_dtype(model)]
+    if trainer.fp8:
+        fine = compute_dtype(model) == torch.float32 and parallel_of(model).layout.cp == 1
+        limits = FP8_LIMITS if fine else COARSE_FP8_LIMITS
     checks = _masters(trainer, "weight", reference.weights, 1e-6)
     for number, step in enumerate(reference.steps, 1):
         probe, suffix = Probe(trainer, step), f" (step {number})" * (len(reference.steps) > 1)

@@ -79,6 +79,33 @@ def test_the_kernels_give_the_twins_gradients():
     assert distance(ours, twins) < 0.01 < distance(wide, twins) < 0.3
 
 
+def test_a_parametrised_or_changed_weight_is_not_read_from_an_old_copy():
+    model = awkward_model(**SHALLOW)
+    block, trainer = model.model.layers["0"], Trainer(model, fp8=True)
+    torch.nn.utils.parametrize.register_parametrization(
+        block.mlp.down_proj, "weight", torch.nn.ReLU()
+    )
+    with torch.no_grad():
+        for _ in range(2):
+            plain = torch.nn.functional.cross_entropy(model(tokens()[:, :-1]).mT, tokens()[:, 1:])
+            torch.testing.assert_close(trainer.evaluate(tokens())["loss"], plain)
+            block.mlp.up_proj.weight.mul_(3)
+
+
+def test_a_replaced_norm_does_not_trouble_a_trainer():
+    model = awkward_model(**SHALLOW)
+    expected = Trainer(model).evaluate(tokens())
+    model.model.layers["0"].input_layernorm = torch.nn.RMSNorm(32, 1e-6)
+    torch.testing.assert_close(Trainer(model).evaluate(tokens()), expected)
+
+
+def test_verify_catches_gradients_a_quarter_too_large():
+    trainer, batch, fields = trainer_for(in_fp8([{}], **SHALLOW)[0])
+    experts = trainer.model.model.layers["1"].mlp.experts
+    experts.register_forward_hook(lambda _, args, out: out + 0.25 * (out - out.detach()))
+    assert ".mlp." in first_fault(compare(trainer, reference_for(1, batch, fields, True))).name
+
+
 def in_fp8(cases, **fields):
     return [case | {"fp8": True, "model": case.get("model", {}) | fields} for case in cases]
 
