@@ -100,7 +100,9 @@ def matrix(world_size):
     if world_size == 8:
         cases += [{"ep": 4}, {"ep": 8, "zero": 3}, {"cp": 4, "tp": 2, "sp": True}, {"pp": 4}]
     cases = [case for n, case in enumerate(cases) if case not in cases[:n]]
-    return [case | {"batch": 16} if world_size == 8 else case for case in cases]
+    if world_size == 8:  # The interpreter is slow, so it gets the least batch that these take.
+        return [case | {"batch": 4 if "backend" in case else 16} for case in cases]
+    return cases
 
 
 @pytest.mark.slow
