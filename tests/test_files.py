@@ -33,7 +33,7 @@ def test_text_is_the_same_in_every_encoding_and_at_every_chunk_boundary(
 ):
     monkeypatch.setattr(files, "CHUNK_BYTES", 5)
     data = ("\ufeff" + text.replace("\n", newline)).encode(encoding)
-    path.write_bytes(gzip.compress(data) if zipped else data)
+    path.write_bytes(gzip.compress(data, mtime=0) if zipped else data)
     assert read_text(path) == text
 
 
@@ -66,7 +66,7 @@ def test_lines_keep_their_numbers_and_split_only_at_newlines(path):
         (read_text, b"a\nb\ncaf\xe9 au lait", "line 3.*0xe9.*UTF-8"),
         (read_text, codecs.BOM_UTF16_LE + b"a\0\n\0b", "line 2"),
         (read_text, b"PK\x03\x04\n\0\0\0 zip", "line 2.*not text"),
-        (read_text, gzip.compress(b"some text" * 99)[:-12], "cut off"),
+        (read_text, gzip.compress(b"some text" * 99, mtime=0)[:-12], "cut off"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -77,7 +77,7 @@ def test_a_broken_file_is_named_with_the_cause(path, read, content, cause):
 
 
 def test_size_limits_hold_after_unzipping(path, monkeypatch):
-    path.write_bytes(gzip.compress(b"x" * 2000))
+    path.write_bytes(gzip.compress(b"x" * 2000, mtime=0))
     with pytest.raises(UsageError, match="limit of 1,000"):
         read_text(path, limit=1000)
     monkeypatch.setattr(files, "MAX_CHARACTERS", 1000)

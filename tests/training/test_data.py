@@ -141,7 +141,7 @@ LINES = '{"text": "één"}\n{"text": "two\\n", "id": 2}\n'
     [
         ("a b.TXT", "\ufeffeen\r\ntwo".replace("een", "één")),
         ("données.JSONL", LINES.replace("}\n", "}\r\n\r\n").encode("utf-16")),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
         ("a.json", LINES),
         ("list.jsonl", json.dumps([{"text": "één"}, {"text": "two"}], indent=2)),
         ("table.jsonl", [{"text": t, "prompt": None, "completion": None} for t in ("één", "two")]),
