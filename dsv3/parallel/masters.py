@@ -58,6 +58,18 @@ class Masters:
             master.values.grad = local(master.parameter.grad).detach()
         for master, axis in copied:
             dist.all_reduce(master.values.grad, group=axis.group)
+        self._equalize_repeated()
+
+    def _equalize_repeated(self) -> None:
+        """Beside uneven shards, each `tp` rank sums a repeated gradient in another order."""
+        tp = self.parallel.mesh["tp"]
+        cut = [(m.parameter, m.parameter.placements[-1]) for m in self.all]  # type: ignore[attr-defined]
+        if any(
+            place.is_shard() and p.ndim == 2 and p.shape[place.dim] % tp.size for p, place in cut
+        ):
+            for master in self.all:
+                if self.parallel.repeated(master.parameter):
+                    dist.broadcast(master.gradient, tp.ranks[0], tp.group)
 
     def layer_finished(self, layer: int) -> None:
         """Backward has passed through this layer for the last time in the step."""
@@ -79,7 +91,10 @@ class BucketedMasters(Masters):
         for name, p in model.named_parameters():
             if p.requires_grad:
                 unit = name.split(".")[2] if name.startswith("model.layers.") else name
-                groups[unit, parallel.gradient_axis(name, p).name][name] = p
+                # Rounding depends on the place in a bucket, which uneven shards would shift by
+                # another amount on each `tp` rank. Then repeated weights would drift apart.
+                kind = "repeated" if parallel.repeated(p) else parallel.gradient_axis(name, p).name
+                groups[unit, kind][name] = p
         self.buckets = {key: Bucket(named, parallel, dtype) for key, named in groups.items()}
         model.to(dtype)
         leaves = {}

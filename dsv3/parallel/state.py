@@ -45,6 +45,10 @@ class Parallel:
             return self.mesh["tp"] if split_tokens else self.mesh.alone
         return self.mesh["edp" if ".experts." in name else "dp_cp_tp" if split_tokens else "dp_cp"]
 
+    def repeated(self, weight: Tensor) -> bool:
+        """Whether several `tp` ranks each work out this weight's whole gradient and update."""
+        return self.layout.tp > 1 and not self.layout.sp and _whole_over_tp(weight)
+
     def copy_axis(self, name: str) -> Axis:
         """The pipeline ranks that hold this weight."""
         return self.mesh["ends"] if self.embedding_copied and name == EMBEDDING else self.mesh.alone
@@ -59,7 +63,7 @@ class Parallel:
         copies = [self.copy_axis(name)]
         if not sliced:
             copies.append(self.gradient_axis(name, tensor))
-        if not self.layout.sp and _whole_over_tp(tensor):
+        if self.repeated(tensor):
             copies.append(self.mesh["tp"])
         return not any(axis.index for axis in copies)
 

@@ -99,6 +99,7 @@ def matrix(world_size):
     cases = [found[0] for found in small + large if found and found[1] == world_size]
     if world_size == 8:
         cases += [{"ep": 4}, {"ep": 8, "zero": 3}, {"cp": 4, "tp": 2, "sp": True}, {"pp": 4}]
+        cases += [{"tp": 2, "zero": zero} for zero in (0, 1, 3)]  # Uneven shards beside replicas.
     cases = [case for n, case in enumerate(cases) if case not in cases[:n]]
     if world_size == 8:  # The interpreter is slow, so it gets the least batch that these take.
         return [case | {"batch": 4 if "backend" in case else 16} for case in cases]
