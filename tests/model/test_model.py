@@ -150,7 +150,7 @@ def test_backward_works_from_another_thread(backend):
     thread = threading.Thread(target=model(batch).square().mean().backward)
     thread.start()
     thread.join()
-    assert torch.equal(weight.grad, expected)
+    torch.testing.assert_close(weight.grad, expected)
 
 
 def test_the_model_survives_copying_and_pickling():

@@ -102,6 +102,7 @@ def expert_layer(setting: Setting) -> Iterator[Case]:
     inputs = [x.requires_grad_(), weights.requires_grad_(), *stacks]
     ours, twin = (Fp8Backend(get_backend(name)) for name in (setting.backend, "eager"))
     ours.copies = twin.copies = [ours.copy_of(stack.detach()) for stack in stacks]
+    ours.sources = twin.sources = list(stacks)
     flops = 6 * weights.numel() * c.hidden_size * c.moe_intermediate_size
     for routing in setting.routings:
         ids = setting.choices(routing, c.n_routed_experts)
