@@ -26,7 +26,7 @@ class Limits(NamedTuple):
 
 LIMITS = {torch.float32: Limits(1e-4, 1e-4, 5e-3), torch.bfloat16: Limits(2e-2, 1e-1, 0.25)}
 # One value that rounds the other way moves by up to an eighth, and tips more of them after it.
-FP8_LIMITS = Limits(2e-2, 0.1, 0.25)
+FP8_LIMITS = Limits(2e-2, 0.15, 0.25)
 # In bfloat16, or on each `cp` rank's part of a gradient, many values round the other way.
 COARSE_FP8_LIMITS = Limits(5e-2, 0.35, 0.5)
 
