@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--data", type=Path, help="text, JSON Lines, a folder of those, or a .npy of token ids")
     add("--eval-data", type=Path, help="held-out data (default: a small tail of the text)")
     add("--tokenizer", help="bytes, a tokenizer.json or a hub name (default: the model folder's)")
-    add("--steps", type=count, default=400, help="default: %(default)s")
+    add("--steps", type=count, default=300, help="default: %(default)s")
     add("--lr", type=rate, help="the peak learning rate (default: by the model's width)")
     add("--warmup-steps", type=flags.at_least(0), help="default: a tenth of the steps, up to 2000")
     add("--weight-decay", type=rate, default=0.1, help="default: %(default)s")
