@@ -2,6 +2,15 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
+
+# As in pyproject.toml. Messages name the packages, since dsv3 itself is on no package index.
+EXTRAS = {
+    "hub": "huggingface-hub jinja2 tokenizers",
+    "plot": "matplotlib",
+    "tensorboard": "tensorboard",
+}
 
 
 class UsageError(ValueError):
@@ -16,3 +25,13 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the known word nearest to a misspelt one, or nothing."""
     nearest = get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import what an extra brings. `purpose` begins the message, as in "Drawing"."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"{purpose} needs the extra dsv3[{extra}] ({error}). Run `pip install {EXTRAS[extra]}`."
+        ) from None
