@@ -1,5 +1,6 @@
 """Compares a Hugging Face folder with its config from the headers alone, and reads boxes of it."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -53,10 +54,13 @@ class Folder:
         self.entries: dict[str, Entry] = {}  # What the files hold, by the names that they use.
         self.weights: dict[str, Weight] = {}  # What the model needs, by the published names.
         self.index = self._read_index()
-        self._read_headers()
+        files = self._files()
+        self._read_headers(files)
         self.config, self.notes = self._without_absent_prediction(stated)
         self.table = names.stored_tensors(self.config)
         self._match()
+        if self.problems and not self.index:
+            self._blame_absent_files(files)
 
     def checked(self) -> "Folder":
         """This folder, if it can be loaded."""
@@ -104,8 +108,8 @@ class Folder:
             raise file_error(self.path, cause)
         return sorted(files) or [SINGLE_FILE]
 
-    def _read_headers(self) -> None:
-        for file in self._files():
+    def _read_headers(self, files: list[str]) -> None:
+        for file in files:
             path = self.path / file
             if not path.is_file():
                 self._report("missing file", file, "the weights are in it")
@@ -118,6 +122,8 @@ class Folder:
             size, whole = path.stat().st_size, max((e.end for e in header.values()), default=0)
             if size < whole:
                 self._report("cut off", file, f"it has {size:,} of {whole:,} bytes")
+            elif header and size > whole:  # As when a download starts again at the end of a part.
+                self._report("damaged file", file, f"it has {size:,} bytes, not {whole:,}")
             for name, entry in header.items():
                 if entry.end > size:
                     self._report("cut off", name, f"in {file}")
@@ -162,9 +168,8 @@ class Folder:
         for name, entry in self.entries.items():
             derived = name.endswith(".rotary_emb.inv_freq")  # Old releases saved these constants.
             if name.removesuffix(names.SCALE) not in sound and not derived:
-                self._report(
-                    "unknown", name, f"in {entry.path.name}, but not in the config's model"
-                )
+                detail = f"in {entry.path.name}, but not in the config's model"
+                self._report("unknown", name, detail)
 
     def _fits(self, name: str, shape: tuple[int, ...]) -> bool:
         """FP8 values never pass without scales, nor scales without FP8 values."""
@@ -191,6 +196,13 @@ class Folder:
         else:
             return True
         return False
+
+    def _blame_absent_files(self, files: list[str]) -> None:
+        """A download brings the index last. Without it, the files' names tell their number."""
+        numbered = re.search(r"-of-([0-9]+)\.safetensors$", files[0])
+        if numbered and len(files) < (count := int(numbered[1])):
+            detail = f"and {count - len(files):,} of the {count:,} files of weights"
+            self.problems.insert(0, Problem("missing file", INDEX, detail))
 
     def _compare_copies(self) -> None:
         """The model has one embedding and one head. A few rows tell whether a copy is one."""
