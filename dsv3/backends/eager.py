@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dsv3.torch_private import lower_right_mask
 from dsv3_kernels import twins
+from dsv3_kernels.twins.pointwise import widen
 
 
 class Backend:
@@ -32,10 +33,10 @@ class Backend:
 
     def float_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         """The router's product, in float32: rounding it would change the choice of experts."""
-        return F.linear(_precise(x), _precise(weight))
+        return F.linear(widen(x), widen(weight))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = _precise(x)
+        wide = widen(x)
         return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).type_as(x)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
@@ -55,7 +56,7 @@ class Backend:
         width = v.shape[-1]
         if q.is_cpu:  # With unequal widths the CPU would store all S × S scores.
             widest = max(width, q.shape[-1])
-            q, k, v = (_widen(t, widest) for t in (q, k, v))
+            q, k, v = (_padded(t, widest) for t in (q, k, v))
         mask = None if q.shape[1] == k.shape[1] else lower_right_mask(q.shape[1], k.shape[1])
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
@@ -109,7 +110,7 @@ class Backend:
         pairs: int | None = None,  # how many of `experts` are not -1, where any is
     ) -> Tensor:
         """The routed sum of (12): [T, D]."""
-        out = torch.zeros_like(_precise(x))
+        out = torch.zeros_like(widen(x))
         for expert, (w_gate, w_up, w_down) in enumerate(zip(gate, up, down, strict=True)):
             token, slot = torch.where(experts == expert)
             # With no work at all, one expert still runs, so that the gradients are zero, not None.
@@ -120,15 +121,10 @@ class Backend:
         return out.type_as(x)
 
 
-def _precise(x: Tensor) -> Tensor:
-    """At least float32. A model in float64 stays there, to serve as an oracle."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _ranking(values: Tensor) -> Tensor:
     """Indices from the largest value down. Unlike `topk`, it gives ties to the lower index."""
     return values.argsort(dim=-1, descending=True, stable=True)
 
 
-def _widen(x: Tensor, width: int) -> Tensor:
+def _padded(x: Tensor, width: int) -> Tensor:
     return F.pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x

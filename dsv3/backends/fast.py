@@ -17,7 +17,7 @@ from dsv3.backends.sinks import sink_of
 from dsv3_kernels import twins
 
 FEW_PAIRS = 32  # Up to here, sorting the pairs by expert costs more than it saves.
-STEP = 8
+STEP = 8  # On a CPU, each expert's rows are rounded up to a multiple of this.
 
 
 class TorchBackend(Backend):
@@ -97,8 +97,8 @@ class TorchBackend(Backend):
         down: Tensor,
         pairs: int | None,
     ) -> Tensor:
-        alone = pairs is None and has_values(x) and not torch.is_grad_enabled()
-        if alone and 0 < experts.numel() <= FEW_PAIRS:
+        generating = pairs is None and has_values(x) and not torch.is_grad_enabled()
+        if generating and 0 < experts.numel() <= FEW_PAIRS:
             return _pair_by_pair(x, weights, experts, gate, up, down)
         tokens = x.shape[0]
         if has_values(x) and (experts.numel() if pairs is None else pairs) >= 2 * STEP * len(gate):
@@ -144,7 +144,8 @@ def _pair_by_pair(
 
     def project(rows: Tensor, stack: Tensor) -> Tensor:
         """One contiguous row for each pair."""
-        (total, outputs, inner), parts = stack.shape, 1 + halves_are_faster(rows, stack)
+        total, outputs, inner = stack.shape
+        parts = 2 if halves_are_faster(rows, stack) else 1
         stack = stack.view(total, parts, outputs // parts, inner)
         columns = rows.as_strided((len(ids), parts, inner, 1), (inner, 0, 1, inner)).unbind()
         products = [torch.bmm(stack[e], column) for e, column in zip(ids, columns, strict=True)]
@@ -157,9 +158,9 @@ def _pair_by_pair(
 
 
 def autocasting(x: Tensor) -> bool:
-    return (
-        torch.is_autocast_enabled("cpu") if x.is_cpu else x.is_cuda and torch.is_autocast_enabled()
-    )
+    if x.is_cpu:
+        return torch.is_autocast_enabled("cpu")
+    return x.is_cuda and torch.is_autocast_enabled("cuda")
 
 
 def _without_autocast(x: Tensor) -> AbstractContextManager[object]:

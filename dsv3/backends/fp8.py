@@ -42,8 +42,8 @@ class Fp8Backend(Backend):
     def _weight(self, position: int, weight: Tensor) -> Weight:
         # A parametrisation, as LoRA's, passes another tensor than the one that was copied.
         if self.copies and (torch.compiler.is_compiling() or _same(weight, self.sources[position])):
-            values, scales, *turned = self.copies[position]
-            return Weight(values, scales, turned[0], turned[1], weight, sink_of(weight))
+            values, scales, turned, turned_scales = self.copies[position]
+            return Weight(values, scales, turned, turned_scales, weight, sink_of(weight))
         values, scales = self.on(weight.device).fp8.blocks(weight.detach(), True)
         return Weight(values, scales, None, None, weight, sink_of(weight))
 
@@ -79,15 +79,16 @@ class Fp8Backend(Backend):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if not self._fuses(x):
             return self._with_rows(self.on(x.device).rms_norm(x, weight, eps))
-        y, _, *rows = self.on(x.device).fp8.rms_norm(x.flatten(0, -2), weight.contiguous(), eps)
-        note_rows(y, (rows[0], rows[1]))
+        ops = self.on(x.device).fp8
+        y, _, values, scales = ops.rms_norm(x.flatten(0, -2), weight.contiguous(), eps)
+        note_rows(y, (values, scales))
         return y.view(x.shape)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         if not self._fuses(gate):
             return self._with_rows(self.on(gate.device).swiglu(gate, up))
-        y, *rows = self.on(gate.device).fp8.swiglu(gate.flatten(0, -2), up.flatten(0, -2))
-        note_rows(y, (rows[0], rows[1]))
+        y, values, scales = self.on(gate.device).fp8.swiglu(gate.flatten(0, -2), up.flatten(0, -2))
+        note_rows(y, (values, scales))
         return y.view(gate.shape)
 
     def _fuses(self, x: Tensor) -> bool:

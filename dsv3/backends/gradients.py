@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dsv3.backends.products import add_grouped_mm, add_mm, grouped_mm, mm
-from dsv3.backends.sinks import Sink
+from dsv3_kernels.contracts import Sink
 from dsv3_kernels.twins.pointwise import widen
 
 
@@ -23,10 +23,18 @@ class Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x, weight = ctx.saved_tensors
-        grad_x = mm(grad, weight) if ctx.needs_input_grad[0] else None
-        if ctx.sink:
-            ctx.sink(partial(add_mm, a=grad.T, b=x))
-        return grad_x, mm(grad.T, x) if ctx.needs_input_grad[1] and not ctx.sink else None, None
+        return *linear_grads(ctx, grad, x, weight), None
+
+
+def linear_grads(
+    ctx: Any, grad: Tensor, x: Tensor, weight: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """For a function whose first inputs are x and weight. `ctx.sink` may take the weight's."""
+    grad_x = mm(grad, weight) if ctx.needs_input_grad[0] else None
+    if ctx.sink:
+        ctx.sink(partial(add_mm, a=grad.T, b=x))
+        return grad_x, None
+    return grad_x, mm(grad.T, x) if ctx.needs_input_grad[1] else None
 
 
 class FloatLinear(torch.autograd.Function):

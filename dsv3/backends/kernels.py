@@ -1,6 +1,5 @@
 """The `triton` backend. Dense matmuls and attention stay with torch's own kernels."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +7,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from dsv3.backends.fast import TorchBackend, autocasting
-from dsv3.backends.gradients import float_linear
-from dsv3.backends.products import add_mm, mm
-from dsv3.backends.sinks import Sink, sink_of
+from dsv3.backends.gradients import float_linear, linear_grads
+from dsv3.backends.sinks import sink_of
 from dsv3_kernels import ops
+from dsv3_kernels.contracts import Sink
 from dsv3_kernels.fp8 import ops as fp8_ops
 from dsv3_kernels.routing import route_grad_op
 
@@ -72,8 +71,4 @@ class _Gate(torch.autograd.Function):
         direct = None if direct is None else direct.contiguous()
         routed = logits.new_zeros(experts.shape) if routed is None else routed
         grad = route_grad_op(routed, logits, experts, *ctx.rule, direct, x.dtype)
-        grad_x = mm(grad, weight) if ctx.needs_input_grad[0] else None
-        if ctx.sink:
-            ctx.sink(partial(add_mm, a=grad.T, b=x))
-        grad_weight = mm(grad.T, x) if ctx.needs_input_grad[1] and not ctx.sink else None
-        return grad_x, grad_weight, None, None, None
+        return *linear_grads(ctx, grad, x, weight), None, None, None

@@ -127,7 +127,10 @@ def _opaque_grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
         groups = zip(out, a.split(sizes, 1), b.split(sizes), strict=False)
     with torch.no_grad():
         for result, left, right in groups:
-            result.copy_(mm(left, right)) if left.numel() else result.zero_()
+            if left.numel():
+                result.copy_(mm(left, right))
+            else:
+                result.zero_()
     return out
 
 

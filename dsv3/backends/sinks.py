@@ -5,12 +5,10 @@ the sink a function that adds it to a buffer. The sink's owner picks the moment,
 weight gradients hide behind collectives and fill the bubbles of a pipeline.
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-Sink = Callable[[Callable[[Tensor], None]], None]
+from dsv3_kernels.contracts import Sink
 
 
 def sink_of(weight: Tensor) -> Sink | None:

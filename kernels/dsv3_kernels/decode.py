@@ -24,6 +24,7 @@ from dsv3_kernels.target import (
     cdiv,
     check_floats,
     custom_op,
+    dot_precision,
     power_of_two,
     target_of,
 )
@@ -128,13 +129,11 @@ def _tile(target: Target, rows: int, latent: int, regular: bool) -> dict[str, An
         return {"BM": min(max(power_of_two(rows), 16), 256), "BN": 64}
     if not regular or latent > 512:
         return {"BM": 16, "BN": 16, "num_warps": 8, "num_stages": 1, "maxnreg": 255}
-    if target.arch not in (80, 90, 100):  # These have 99 KiB of shared memory.
+    if rows <= 16 or target.arch not in (80, 90, 100):  # The others have 99 KiB of shared memory.
         return {"BM": 16, "BN": 32, "num_warps": 4, "num_stages": 3}
     if rows > 32 and target.arch >= 90:
         return {"BM": 64, "BN": 32, "num_warps": 8, "num_stages": 3}
-    if rows > 16:
-        return {"BM": 32, "BN": 32, "num_warps": 8, "num_stages": 3}
-    return {"BM": 16, "BN": 32, "num_warps": 4, "num_stages": 3}
+    return {"BM": 32, "BN": 32, "num_warps": 8, "num_stages": 3}
 
 
 @custom_op("attend_latent")
@@ -151,19 +150,19 @@ def attend_latent_op(
     regular = q.itemsize == 2 and latent % 16 == width % 16 == 0
     tile = _tile(target, queries * heads, latent, regular)
     programs = batch * cdiv(queries * heads, tile["BM"])
-    room = target.processors * (2 if tile.get("num_warps") == 4 else 1) // programs
+    residents = 2 if tile.get("num_warps") == 4 else 1
+    room = target.processors * residents // programs  # The parts that would fill the GPU.
     parts = min(max(room, 1), cdiv(length, LEAST_PART))
     # Whether to merge doesn't depend on the length, so that a new length compiles nothing.
     means = q.new_empty(parts * rows, latent, dtype=torch.float32) if room > 1 else out
     log_sums = q.new_empty(parts * rows, dtype=torch.float32)
     across = {"C": latent, "BC": max(power_of_two(latent), 16)}
-    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
     target.launch(
         attend_latent_kernel, programs * parts,
         q, cache, cache.stride(0), positions, means, log_sums, scale * log2(e),
         queries, heads, length, parts,
         R=width - latent, BR=max(power_of_two(width - latent), 16),
-        PRECISION="tf32" if tf32 else "ieee", **across, **tile,
+        PRECISION=dot_precision(), **across, **tile,
     )  # fmt: skip
     if room > 1:
         down = max(target.block // 8 // across["BC"], 1)

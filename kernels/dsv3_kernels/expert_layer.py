@@ -52,7 +52,7 @@ def experts(
         return _forward(*inputs, offsets, pairs, rows, tokens, keep=False)[0]
 
     to_inputs = _InputGrads.apply(x, weights, gate.detach(), up.detach(), offsets, rows, tokens)
-    to_weights: list[Tensor | None] = [None] * 4
+    to_weights: list[Tensor | None] = [None] * 4  # One slot for gate, one for up, two for down.
     for i, w in enumerate((gate, up)):
         if sinks[i] is None:
             to_weights[i] = _Junction.apply(WeightGrad.apply(w, x.detach(), offsets, tokens), x)

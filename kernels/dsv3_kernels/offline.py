@@ -19,6 +19,7 @@ from dsv3_kernels.target import INTERPRETED, Choice, Gpu, Target, pinned
 SHARED_LIMITS = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 TENSOR_CORE = ("HMMA", "QMMA", "HGMMA", "QGMMA", "UTCHMMA", "UTCQMMA")
 COPY = ("LDGSTS", "UTMALDG", "UTMASTG", "UTMAREDG")
+SHF_EXECINSTR = 4
 NARROW_DOT = re.compile(r"tt\.dot .*: tensor<[\dx]+(b?f16|f8)")
 
 
@@ -98,9 +99,9 @@ def _output(*command: str) -> str:
 def _code(kernel: Any) -> bytes:
     """The executable sections of a kernel's cubin, which is a 64-bit ELF file."""
     elf = kernel.asm["cubin"]
-    table, entry, count = struct.unpack_from("<40xQ10xHH", elf)
+    table, entry, count = struct.unpack_from("<40xQ10xHH", elf)  # e_shoff, e_shentsize, e_shnum
     sections = [struct.unpack_from("<8xQ8xQQ", elf, table + i * entry) for i in range(count)]
-    return b"".join(elf[start : start + size] for flags, start, size in sections if flags & 4)
+    return b"".join(elf[at : at + size] for flags, at, size in sections if flags & SHF_EXECINSTR)
 
 
 def _disassemble(arch: int, codes: list[bytes]) -> list[str]:

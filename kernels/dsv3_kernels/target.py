@@ -2,7 +2,7 @@
 
 Every op has one form, which makes it its own fake:
 
-    @custom_op
+    @custom_op("name")
     def name(x):
         out = x.new_empty(...)
         if target := target_of(x):
@@ -143,6 +143,11 @@ def check_floats(*tensors: Tensor) -> None:
             raise ValueError("The Triton kernels have no forward-mode derivative; use backward()")
 
 
+def dot_precision() -> str:
+    """How `tl.dot` treats float32. Triton's default is TF32; this follows torch's setting."""
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
 def strided(x: Tensor) -> tuple:
     """A kernel argument: the pointer, then each stride."""
     return (x, *x.stride())
@@ -154,5 +159,5 @@ def cdiv(a: int, b: int) -> int:
 
 
 def power_of_two(n: int) -> int:
-    """The least one that holds `n`."""
+    """The least one that holds `n`. For 0 that is 1, where triton.next_power_of_2 gives 0."""
     return 1 << max(n - 1, 0).bit_length()

@@ -51,6 +51,10 @@ def backward(y: Tensor) -> None:
     y.backward(torch.empty_like(y))
 
 
+def sink_for(w: Tensor) -> ops.Sink:
+    return lambda add: add(torch.empty_like(w, dtype=torch.float32))
+
+
 def routing(s: Shapes, rows_each: int) -> None:
     tokens = s.tokens_for(rows_each)
     options: dict[str, Any] = {"scoring": s.scoring, "group_score": s.group_score}
@@ -58,7 +62,7 @@ def routing(s: Shapes, rows_each: int) -> None:
     bias = s.tensor(s.experts, dtype=torch.float32) if s.biased else None
     logits = s.tensor(tokens, s.experts, dtype=torch.float32)
     weights, ids = ops.route(logits, bias, top_k=s.top_k, **options)
-    wide, softmax = logits.detach(), options["scoring"] == "softmax"
+    wide, softmax = logits.detach(), s.scoring == "softmax"
     for more in (None, wide):  # As a router calls it, without and with a balance loss.
         route_grad_op(weights.detach(), wide, ids, softmax, s.normalize, 1.0, more, s.dtype)
     order = ops.sort(ids, s.experts)
@@ -76,10 +80,6 @@ def expert_layer(s: Shapes, rows_each: int) -> None:
     weights = s.tensor(tokens, s.top_k, dtype=torch.float32)
     gate, up = (s.tensor(s.experts, s.expert_width, s.hidden) for _ in range(2))
     down = s.tensor(s.experts, s.hidden, s.expert_width)
-
-    def sink_for(w: Tensor) -> ops.Sink:
-        return lambda add: add(torch.empty_like(w, dtype=torch.float32))
-
     with torch.no_grad():
         ops.experts(x, weights, ids, gate, up, down)
     for sinks in (None, None, None), (sink_for(gate), sink_for(up), sink_for(down)):
@@ -108,9 +108,8 @@ def decoding(s: Shapes, rows_each: int) -> None:
 
 def _fp8_weight(s: Shapes, sunk: bool, *size: int) -> layers.Weight:
     w = s.tensor(*size)
-    sink = (lambda add: add(torch.empty_like(w, dtype=torch.float32))) if sunk else None
     values, scales = fp8.blocks(w.detach(), True)
-    return layers.Weight(values, scales, None, None, w, sink)
+    return layers.Weight(values, scales, source=w, sink=sink_for(w) if sunk else None)
 
 
 def fp8_linear(s: Shapes, rows_each: int) -> None:
@@ -159,7 +158,9 @@ ROWS_EACH = (1024, 64, 2)  # Rows an expert: one count from each range that has 
 def compile_all(arch: int, models: Iterable[Shapes], only_fp8: bool = False) -> list[Report]:
     """Every distinct kernel that these models could launch on sm_<arch>."""
     compiler = Compiler(arch)
-    workloads = WORKLOADS * (not only_fp8) + FP8_WORKLOADS * (arch >= 89)
+    workloads = () if only_fp8 else WORKLOADS
+    if arch >= 89:
+        workloads += FP8_WORKLOADS
     for shapes, workload, rows_each in product(models, workloads, ROWS_EACH):
         compiler.compile(partial(workload, shapes, rows_each))
     return [r for r in compiler.reports() if r.name.startswith("fp8") or not only_fp8]

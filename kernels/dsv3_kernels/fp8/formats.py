@@ -56,7 +56,7 @@ def empty_columns(like: Tensor, rows: int, offsets: Tensor | None, *shape: int) 
 
 
 def empty_gated(g: Tensor, keep: bool) -> TwoPairs:
-    return *empty_rows(g, *g.shape), *empty_rows(g, 2 * keep, *g.shape)
+    return *empty_rows(g, *g.shape), *empty_rows(g, 2 if keep else 0, *g.shape)
 
 
 def empty_gated_grads(grad: Tensor, offsets: Tensor) -> GatedGrads:

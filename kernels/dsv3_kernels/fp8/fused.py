@@ -115,13 +115,13 @@ def swiglu(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def gated(g: Tensor, u: Tensor, factors: Tensor, keep: bool) -> TwoPairs:
     """The rows of factors · silu(g) · u; then, to keep, those of g and u, stacked."""
     results = formats.empty_gated(g, keep)
-    _activate(
-        g, u, factors.contiguous(), None, *results[:2], *(results[2:] if keep else [None] * 2)
-    )
+    kept = results[2:] if keep else (None, None)
+    _activate(g, u, factors.contiguous(), None, *results[:2], *kept)
     return results
 
 
 def _activate(gate: Tensor, up: Tensor, *tensors: Tensor | None) -> None:
+    """`tensors` are the kernel's, from `factors` to `kept_scales`."""
     if target := fp8_target(gate):
         programs, down = row_blocks(target, *gate.shape)
         arguments = strided(gate), strided(up), *tensors, *gate.shape, down

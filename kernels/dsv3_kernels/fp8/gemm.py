@@ -34,7 +34,7 @@ from dsv3_kernels.gemm.schedule import (
     table_slots,
     tile_table,
 )
-from dsv3_kernels.gemm.tiles import Tile, is_aligned
+from dsv3_kernels.gemm.tiles import FEW_ROWS, SOME_ROWS, Tile, family_of, is_aligned
 from dsv3_kernels.gemm.weight_grad import TRIAL_EXPERTS, write_block
 from dsv3_kernels.target import Target, cdiv, custom_op, strided
 
@@ -56,8 +56,8 @@ def candidates(target: Target, operands: list[Tensor], rows_each: float) -> list
         return INTERPRETED
     if not all(x.stride(-1) == 1 and is_aligned(x) for x in operands):
         return GENERAL
-    family = 100 if target.arch // 10 == 10 else 90 if target.arch == 90 else 89
-    tiles = MANY[family] if rows_each > 96 else SOME if rows_each > 12 else FEW
+    family = family_of(target, MANY)
+    tiles = MANY[family] if rows_each > SOME_ROWS else SOME if rows_each > FEW_ROWS else FEW
     return [tile._replace(tma=family >= 90) for tile in tiles]
 
 
@@ -188,24 +188,25 @@ def _multiply(
     index: Tensor | None,
     terms: list[tuple[Pair, Pair]],
 ) -> None:
-    rows, (experts, n, k) = out.shape[0], terms[0][1][0].shape
+    values = [operand for (x, _), (w, _) in terms for operand in (x, w)]
+    rows, (experts, n, k) = out.shape[0], values[1].shape
     gathered = () if index is None else (index,)
 
     def run(tile: Tile) -> None:
         operands: list[object] = []
         for (x, x_scales), (w, w_scales) in terms:
-            operands += (
-                rows_operand(x, tile, [tile.m, tile.k], index),
-                (*strided(x_scales), *gathered),
-            )
+            operands.append(rows_operand(x, tile, [tile.m, tile.k], index))
+            operands.append((*strided(x_scales), *gathered))
             operands += weight_operand(w, tile), strided(w_scales)
+        if len(terms) == 1:
+            operands += [None] * 4
         target.launch(
             fp8_mm_kernel, row_programs(target, tile, rows, experts, n),
-            *operands, *[None] * (8 - len(operands)), rows_operand(out, tile, [tile.m, tile.slice]),
+            *operands, rows_operand(out, tile, [tile.m, tile.slice]),
             offsets, experts, rows, n, k, table_slots(experts), **_options(tile),
         )  # fmt: skip
 
-    tiles = candidates(target, [out, *(pair[0] for term in terms for pair in term)], rows / experts)
+    tiles = candidates(target, [out, *values], rows / experts)
     key = "fp8_mm", out.dtype, (experts, n, k), len(terms), len(gathered)
     run(target.choose(key, [_for_output(tile, out) for tile in tiles], run))
 

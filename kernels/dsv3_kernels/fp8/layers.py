@@ -16,13 +16,13 @@ from dsv3_kernels.fp8.formats import Pair
 
 
 class Weight(NamedTuple):
-    """What forward multiplies by, what the input gradient does, and who takes its own gradient."""
+    """A weight in FP8 blocks. The input gradient takes those of its transpose, the turned ones."""
 
     values: Tensor
     scales: Tensor
-    turned_values: Tensor | None = None  # Of the transpose. Backward makes them if they are absent,
+    turned_values: Tensor | None = None
     turned_scales: Tensor | None = None
-    source: Tensor | None = None  # from this, which is also what has the gradient.
+    source: Tensor | None = None  # Has the gradient. Backward turns it, if there is no turned copy.
     sink: Sink | None = None
 
     def kept(self) -> tuple[Tensor | None, ...]:

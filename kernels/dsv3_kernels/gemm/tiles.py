@@ -1,14 +1,14 @@
 """The tiles that each architecture tries, for few or many rows an expert."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from dsv3_kernels.target import Target, power_of_two
+from dsv3_kernels.target import Target, dot_precision, power_of_two
 
 GATED_SLICE = 32  # SwiGLU and its gradient hold several values for each output.
+FEW_ROWS, SOME_ROWS = 12, 96  # The most rows an expert for the tiles FEW, and for SOME.
 
 
 class Tile(NamedTuple):
@@ -33,14 +33,13 @@ class Tile(NamedTuple):
         return min(tiles, target.processors * self.residents)
 
     def options(self) -> dict[str, Any]:
-        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         registers = 2**16 // (32 * self.warps * self.residents) // 8 * 8  # A thread's share.
         return {
             "BM": self.m,
             "BN": self.n,
             "BK": self.k,
             "BS": self.slice,
-            "PRECISION": "tf32" if tf32 else "ieee",
+            "PRECISION": dot_precision(),
             "num_warps": self.warps,
             "num_stages": self.stages,
             "maxnreg": registers if registers < 255 else None,
@@ -87,13 +86,21 @@ def candidates(
         return INTERPRETED
     if operands[0].itemsize != 2 or not all(map(is_aligned, operands)):
         return GENERAL
-    # GPUs that aren't listed, as sm_86 and sm_120, have sm_89's small shared memory.
-    family = 100 if target.arch // 10 == 10 else target.arch if target.arch in MANY else 89
-    if rows_each > 96:
+    family = family_of(target, MANY)
+    if rows_each > SOME_ROWS:
         tiles = MANY[family]
+    elif sums_rows:
+        tiles = SHORT
     else:
-        tiles = SHORT if sums_rows else SOME if rows_each > 12 else FEW
+        tiles = SOME if rows_each > FEW_ROWS else FEW
     return [tile._replace(tma=family >= 90) for tile in tiles if may_flatten or not tile.flatten]
+
+
+def family_of(target: Target, listed: Container[int]) -> int:
+    """Whose tiles to use. GPUs that aren't listed, as sm_120, have sm_89's small shared memory."""
+    if target.arch // 10 == 10:
+        return 100
+    return target.arch if target.arch in listed else 89
 
 
 def is_aligned(x: Tensor) -> bool:

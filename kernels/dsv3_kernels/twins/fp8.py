@@ -120,7 +120,8 @@ def rows(x: Tensor, power_of_two: bool) -> Pair:
 def blocks(w: Tensor, power_of_two: bool) -> Pair:
     values, scales = formats.empty_blocks(w)
     n, k = w.shape[-2:]
-    for each, out, out_scales in zip(*(t[None] if w.ndim == 2 else t for t in (w, values, scales))):  # noqa: B905
+    matrices = [(w, values, scales)] if w.ndim == 2 else zip(w, values, scales, strict=True)
+    for each, out, out_scales in matrices:
         padded = F.pad(each, (0, -k % TILE, 0, -n % TILE)).contiguous()
         rounded, found = _round(padded.view(tiles(n), TILE, tiles(k), TILE), (1, 3), power_of_two)
         out.copy_(rounded.view(padded.shape)[:n, :k])
@@ -169,8 +170,8 @@ def gated_grad(
     (g, u), grad, factors = _numbers(kept, kept_scales), grad.float(), factors.float()[:, None]
     silu, weighted = F.silu(g), grad * factors
     results = torch.ops.aten.silu_backward(weighted * u, g), weighted * silu, silu * u * factors
-    for result, *out in zip(results, values, scales, strict=True):
-        _columns(result, offsets, True, (out[0], out[1]))
+    for i, result in enumerate(results):
+        _columns(result, offsets, True, (values[i], scales[i]))
     return *_rows(torch.stack(results[:2]), True), values, scales, _tiled(grad * silu * u).sum(-1)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def widen(x: Tensor) -> Tensor:
-    """x in float32, or as it is if it is wider."""
+    """x in float32 at least. Float64 stays as it is, to serve as an oracle."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
