@@ -1,15 +1,16 @@
 """What a model is: its sizes and its choices, named as in the published config.json."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import Field, asdict, dataclass, field, fields, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
 from dsv3 import config_json
 from dsv3.errors import UsageError, suggestion
-from dsv3.files import brief, file_error, read_json
+from dsv3.files import brief, file_error, line_of, parse_json, read_text
 from dsv3.hub import locate
 from dsv3.presets import PRESETS
 
@@ -129,11 +130,13 @@ class Config:
         if not (path / "config.json").exists() and (path / "model" / "config.json").exists():
             raise file_error(path, f"it has no config.json. Did you mean {path / 'model'}?")
         path = path / "config.json" if path.is_dir() else path
-        document = read_json(path)
+        text = read_text(path)
+        document = parse_json(text, path)
         try:
             return cls.from_dict(document)
         except UsageError as error:
-            raise file_error(path, str(error)) from None
+            line = line_of(text, re.findall(r"\w+_\w+", str(error)))  # Of the field that it names.
+            raise file_error(path, str(error), line) from None
 
     @classmethod
     def from_dict(cls, document: Mapping[str, Any]) -> Self:
@@ -148,55 +151,67 @@ class Config:
 
     def override(self, settings: Iterable[str]) -> Self:
         """A copy with each `KEY=VALUE` applied. `rope_scaling.KEY` reaches into YaRN."""
-        known = [f.name for f in fields(self) if f.name != "extra"]
         changes: dict[str, Any] = {}
         for setting in settings:
-            key, value = _parse_setting(setting)
-            config_json.refuse_unimplemented({key: value})
+            key, value = parse_setting(setting)
             if key.startswith("rope_scaling."):
                 yarn = changes.get("rope_scaling", asdict(self)["rope_scaling"])
                 yarn = yarn if isinstance(yarn, dict) else {}
                 changes["rope_scaling"] = yarn | {key.removeprefix("rope_scaling."): value}
-            elif key in known:
-                changes[key] = value
             elif key not in config_json.FIXED:
-                hint = suggestion(key, known) or f" The fields are {', '.join(known)}."
-                raise UsageError(f"--set: {brief(key)} is not a field of the config.{hint}")
+                changes[key] = value
         return replace(self, **changes)
 
 
-def _parse_setting(setting: str) -> tuple[str, Any]:
+def parse_setting(setting: str) -> tuple[str, Any]:
+    """The key and value of `KEY=VALUE`, checked as far as they can be without the other fields."""
     key, equals, text = (part.strip() for part in setting.partition("="))
     if not equals:
         raise UsageError(f"--set takes KEY=VALUE, as in num_hidden_layers=4, not {brief(setting)}.")
+    value = _parse_value(text)
+    config_json.refuse_unimplemented({key: value})
+    known = {spec.name: spec for spec in fields(Config) if spec.name != "extra"}
+    if key in known:
+        return key, _checked(known[key], value)
+    if key not in config_json.FIXED and not key.startswith("rope_scaling."):
+        hint = suggestion(key.lower(), known) or f" The fields are {', '.join(known)}."
+        raise UsageError(f"--set: {brief(key)} is not a field of the config.{hint}")
+    return key, value
+
+
+def _parse_value(text: str) -> Any:
     words = {"true": True, "false": False, "null": None, "none": None}
     if text.lower() in words:
-        return key, words[text.lower()]
+        return words[text.lower()]
     for parse in (int, float, json.loads):
         try:
-            return key, parse(text)
+            return parse(text)
         except (ValueError, RecursionError):
             continue
-    return key, text
+    return text
 
 
 def _check_fields(record: Config | Yarn) -> None:
-    """Holds each plain field to its annotation, and gives it exactly that type."""
     for spec in fields(record):
-        name, value = spec.name, getattr(record, spec.name)
-        if value is None:
-            value = _NULL_MEANS.get(name)
-        if spec.type is bool and not isinstance(value, bool):
-            raise UsageError(f"{name} must be true or false, not {brief(value)}.")
-        if spec.type is str and value not in _CHOICES[name]:
-            raise UsageError(
-                f"{name} must be one of {', '.join(_CHOICES[name])}, not {brief(value)}."
-                + suggestion(str(value), _CHOICES[name])
-            )
-        for kind in (int, float):
-            if spec.type is kind or (spec.type == kind | None and value is not None):
-                value = _number(name, value, kind)
-        object.__setattr__(record, name, value)
+        object.__setattr__(record, spec.name, _checked(spec, getattr(record, spec.name)))
+
+
+def _checked(spec: Field, value: Any) -> Any:
+    """Holds a plain field's value to its annotation, and gives it exactly that type."""
+    name = spec.name
+    if value is None:
+        value = _NULL_MEANS.get(name)
+    if spec.type is bool and not isinstance(value, bool):
+        raise UsageError(f"{name} must be true or false, not {brief(value)}.")
+    if spec.type is str and value not in _CHOICES[name]:
+        raise UsageError(
+            f"{name} must be one of {', '.join(_CHOICES[name])}, not {brief(value)}."
+            + suggestion(str(value).lower(), _CHOICES[name])
+        )
+    for kind in (int, float):
+        if spec.type is kind or (spec.type == kind | None and value is not None):
+            return _number(name, value, kind)
+    return value
 
 
 def _number(name: str, value: Any, kind: type) -> Any:

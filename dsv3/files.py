@@ -4,16 +4,18 @@ import codecs
 import gzip
 import io
 import json
+import os
 import re
 import tomllib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from dsv3.errors import UsageError
 
-MAX_CHARACTERS = 64 * 2**20  # Of a whole JSON or TOML file, or of one line of JSON Lines.
+MAX_CHARACTERS = 64 * 2**20  # Of a whole file, or of one line of JSON Lines.
 MAX_NESTING = 64
 CHUNK_BYTES = 2**20
 
@@ -24,6 +26,16 @@ _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes firs
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# How the files begin that are commonly given in place of text.
+_NOT_TEXT = {
+    rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as UTF-8 text",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    rb"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
+    rb"BZh\d1AY&SY": "compressed with bzip2. Unpack it, or use gzip",
+    rb"PAR1\x15": "Parquet. Export it as JSON Lines",
+    rb"\x93NUMPY": "a NumPy array. Token ids are mapped: keep them unzipped, in a .npy",
+}
+_DEEP_TOML_KEY = re.compile(rf"""(?:\.[ \t]*+[\w"'-]++[ \t]*+){{{MAX_NESTING + 1}}}""")
 # Control characters but tab and newline, overrides of the writing direction, lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -43,6 +55,30 @@ def file_error(path: Path | str, cause: str, line: int | None = None) -> UsageEr
     return UsageError(printable(f"{path}{f', line {line}' if line else ''}: {cause}"))
 
 
+def line_of(text: str, keys: Iterable[str]) -> int | None:
+    """Where JSON or TOML `text` sets the first of `keys` that it has. Parsers don't keep that."""
+    for key in keys:
+        pattern = rf"""(?m)(^|[{{,\[])[ \t]*+(set\.)?["']?{re.escape(key)}["']?\s*[:=.\]]"""
+        if match := re.search(pattern, text):
+            return text.count("\n", 0, match.start()) + 1
+    return None
+
+
+def user_path(source: Path | str) -> Path:
+    """`source` with `~` expanded. Unlike pathlib, it takes `~draft.txt` for a file's name."""
+    return Path(os.path.expanduser(source))  # noqa: PTH111
+
+
+def path_suggestion(missing: Path) -> str:
+    """A sentence that offers the nearest name in the same folder, or nothing."""
+    try:
+        beside = {path.name.lower(): path for path in missing.parent.iterdir()}
+    except OSError:
+        return ""
+    nearest = get_close_matches(missing.name.lower(), beside, n=1)
+    return f" Did you mean {beside[nearest[0]]}?" if nearest else ""
+
+
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:
     if head.startswith(_LFS_POINTER):
         raise file_error(path, "this is a git-lfs pointer, not the file. Run `git lfs pull`.")
@@ -50,14 +86,13 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
 
 def text_chunks(path: Path) -> Iterator[str]:
     """The text of a file in pieces of bounded size, unzipped, with `\\n` for every line end."""
-    decoder, line = None, 1
+    decoder, newlines, line = None, io.IncrementalNewlineDecoder(None, translate=True), 1
     try:
         for data in _byte_chunks(path):
             if decoder is None:
-                refuse_lfs_pointer(path, data)
-                characters = codecs.getincrementaldecoder(_encoding(data))()
-                decoder = io.IncrementalNewlineDecoder(characters, translate=True)
-            text = decoder.decode(data, final=not data)
+                _refuse_other_formats(path, data)
+                decoder = codecs.getincrementaldecoder(_encoding(data))()
+            text = newlines.decode(decoder.decode(data, final=not data), final=not data)
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
                 raise file_error(path, "a NUL byte: this is not text. Save it as UTF-8.", line)
@@ -65,9 +100,13 @@ def text_chunks(path: Path) -> Iterator[str]:
             if text:
                 yield text
     except UnicodeDecodeError as error:
-        line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
-        cause = f"byte {error.object[error.start]:#04x} is not {error.encoding.upper()} text"
-        raise file_error(path, f"{cause}. Save the file as UTF-8.", line) from None
+        before = error.object[: error.start].decode(error.encoding, "ignore")
+        line += newlines.decode(before, final=True).count("\n")
+        cause = f"byte {error.object[error.start]:#04x} is not {error.encoding.upper()} text."
+        fix = "Save the file as UTF-8."
+        if not data:
+            fix = "It looks cut off: copy or download it again, or else save it as UTF-8."
+        raise file_error(path, f"{cause} {fix}", line) from None
 
 
 def text_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -86,13 +125,15 @@ def text_lines(path: Path) -> Iterator[tuple[int, str]]:
         yield number + 1, rest
 
 
-def read_text(path: Path | str, limit: int = MAX_CHARACTERS) -> str:
+def read_text(
+    path: Path | str, limit: int = MAX_CHARACTERS, fix: str = "Is it the right file?"
+) -> str:
     chunks, size = [], 0
-    for chunk in text_chunks(Path(path)):
+    for chunk in text_chunks(user_path(path)):
         chunks.append(chunk)
         size += len(chunk)
         if size > limit:
-            raise file_error(path, f"over the limit of {limit:,} characters. Is it the right file?")
+            raise file_error(path, f"over the limit of {limit:,} characters. {fix}")
     return "".join(chunks)
 
 
@@ -106,25 +147,32 @@ def parse_json(text: str, path: Path | str, line: int | None = None) -> Any:
         raise file_error(path, "the file is empty, where JSON was expected.", line)
     try:
         # Files that were joined with `cat` keep their byte-order marks.
-        value = json.loads(text.lstrip("\ufeff"), object_pairs_hook=_without_conflicts)
+        value = _JSON.decode(text.lstrip("\ufeff"))
     except json.JSONDecodeError as error:
         cause = f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')})."
         raise file_error(path, cause + _json_hint(error), line or error.lineno) from None
     except RecursionError:
         raise _too_deep(path, line) from None
-    except ValueError as error:
-        raise file_error(path, str(error), line) from None
+    except KeyError as error:
+        cause = f"the key {brief(error.args[0])} has two different values. Keep one."
+        raise file_error(path, cause, line or line_of(text, error.args)) from None
+    except ValueError:
+        raise file_error(path, "a number has thousands of digits.", line) from None
     return _shallow(value, path, line)
 
 
-def read_toml(path: Path | str) -> dict[str, Any]:
-    text = read_text(path)
+def parse_toml(text: str, path: Path | str) -> dict[str, Any]:
+    if deep := _DEEP_TOML_KEY.search(text):  # tomllib's memory is quadratic in a key's parts.
+        raise _too_deep(path, text.count("\n", 0, deep.start()) + 1)
     try:
         value = tomllib.loads(text)
     except RecursionError:
         raise _too_deep(path, None) from None
-    except ValueError as error:  # tomllib's message has the line.
-        raise file_error(path, f"not valid TOML: {error}.") from None
+    except ValueError as error:
+        # The line is quoted, since its fault may be invisible: a no-break space, say.
+        place = re.search(r"at line (\d+), column \d+\)$", str(error))
+        quoted = " in " + brief(text.split("\n")[int(place[1]) - 1]) if place else ""
+        raise file_error(path, f"not valid TOML: {error}{quoted}.") from None
     return _shallow(value, path, None)
 
 
@@ -141,6 +189,13 @@ def _byte_chunks(path: Path) -> Iterator[bytes]:
     except OSError as error:
         raise file_error(path, f"cannot be read: {error.strerror}.") from None
     yield b""
+
+
+def _refuse_other_formats(path: Path, head: bytes) -> None:
+    refuse_lfs_pointer(path, head)
+    for start, what in _NOT_TEXT.items():
+        if re.match(start, head):
+            raise file_error(path, f"this is not text but {what}.")
 
 
 def _encoding(head: bytes) -> str:
@@ -164,6 +219,8 @@ def _json_hint(error: json.JSONDecodeError) -> str:
         return " It looks cut off: copy or download it again."
     if after.startswith(("//", "/*", "#", "```")):
         return " JSON has no comments or code fences: remove it."
+    if not before and after.startswith("<"):
+        return " It looks like a web page: download the raw file."
     if before.endswith(",") and after.startswith(("}", "]")):
         return " Remove the comma before the bracket."
     return ""
@@ -174,8 +231,11 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(result) < len(pairs):
         for key, value in pairs:
             if result[key] != value:
-                raise ValueError(f"the key {brief(key)} has two different values. Keep one.")
+                raise KeyError(key)
     return result
+
+
+_JSON = json.JSONDecoder(object_pairs_hook=_without_conflicts)
 
 
 def _shallow(value: Any, path: Path | str, line: int | None) -> Any:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from dsv3.errors import UsageError, suggestion
-from dsv3.files import printable
+from dsv3.errors import UsageError, require, suggestion
+from dsv3.files import path_suggestion, printable, user_path
 
 
 def locate(source: str | Path, patterns: Iterable[str], names: Iterable[str] = ()) -> Path:
@@ -13,18 +13,17 @@ def locate(source: str | Path, patterns: Iterable[str], names: Iterable[str] = (
 
     `names` are the other things that the caller accepts, for the message when it is neither.
     """
-    path = Path(source).expanduser()
+    path = user_path(source)
     try:
         if str(source) and path.exists():
             return path
-        beside = [str(p) for p in path.parent.iterdir()] if path.parent.is_dir() else []
     except (OSError, ValueError) as error:
         raise UsageError(printable(f"{source} cannot be opened: {error}.")) from None
     if _is_hub_name(str(source)):
         return _download(str(source), list(patterns))
     names = list(names)
     choices = f", nor one of {', '.join(names)}" if names else ""
-    hint = suggestion(str(source).lower(), names) or suggestion(str(path), beside)
+    hint = suggestion(str(source).lower(), names) or path_suggestion(path)
     raise UsageError(printable(f"{str(source)!r} is no file or folder{choices}.{hint}"))
 
 
@@ -38,15 +37,10 @@ def _is_hub_name(source: str) -> bool:
 
 
 def _download(name: str, patterns: list[str]) -> Path:
+    purpose = f"{name} is no file or folder. Fetching it from the Hugging Face hub"
+    client = require("huggingface_hub", "hub", purpose)
     try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise UsageError(
-            f"{name} is no file or folder. To fetch it from the Hugging Face hub, first run "
-            "`pip install 'dsv3[hub]'`."
-        ) from None
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(client.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # The client's errors, and its HTTP library's, share no base.
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dsv3.errors import UsageError
+from dsv3.errors import UsageError, require
 from dsv3.files import file_error, parse_json, printable, read_json, read_text
 from dsv3.hub import locate
 
@@ -87,11 +87,8 @@ class JsonTokenizer(Tokenizer):
     """A tokenizer.json, run by the tokenizers library, with the settings that lie beside it."""
 
     def __init__(self, path: Path, text: str) -> None:
-        try:
-            import tokenizers
-        except ImportError:
-            cause = "reading it needs the tokenizers library. Run `pip install 'dsv3[hub]'`."
-            raise file_error(path, cause) from None
+        self.name = printable(path)
+        tokenizers = require("tokenizers", "hub", f"Reading {self.name}")
         try:
             self.engine = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing more specific.
@@ -99,7 +96,6 @@ class JsonTokenizer(Tokenizer):
         # A file may ask for either, and would then cut or pad the training text unasked.
         self.engine.no_truncation()
         self.engine.no_padding()
-        self.name = printable(path)
         self.vocab_size = max(self.engine.get_vocab().values(), default=-1) + 1
         beside = [path.with_name(name) for name in SETTINGS_FILES]
         self.files = {"tokenizer.json": text} | {p.name: read_text(p) for p in beside if p.exists()}
@@ -113,7 +109,9 @@ class JsonTokenizer(Tokenizer):
             self.files["tokenizer_config.json"] = '{"tokenizer_class": "PreTrainedTokenizerFast"}'
 
     def encode_plain(self, texts: list[str]) -> list[np.ndarray]:
-        encodings = self.engine.encode_batch(texts, add_special_tokens=False)
+        # From tokenizers 0.20 on: the same ids without their offsets, in two thirds of the time.
+        encode = getattr(self.engine, "encode_batch_fast", self.engine.encode_batch)
+        encodings = encode(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int64) for encoding in encodings]
 
     def decode(self, ids: Iterable[int]) -> str:

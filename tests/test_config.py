@@ -9,6 +9,7 @@ from transformers import AutoConfig, DeepseekV2Config, DeepseekV3Config
 from dsv3.config import Config, Yarn
 from dsv3.errors import UsageError
 from dsv3.presets import PRESETS
+from tests.test_files import damaged, reuses_tmp_path, value_or_usage_error
 
 FIELDS = [field.name for field in fields(Config) if field.name != "extra"]
 
@@ -98,8 +99,25 @@ def test_null_and_zero_are_read_as_absence():
     ],
 )
 def test_what_would_change_the_mathematics_is_refused_by_name(tmp_path, changes, cause):
-    with pytest.raises(UsageError, match=f"config.json: .*{cause}"):
+    with pytest.raises(UsageError, match=f"config.json, line 1: .*{cause}"):
         Config.load(write(tmp_path, Config().to_dict() | changes))
+
+
+def test_a_bad_field_is_reported_on_its_line(tmp_path):
+    lines = [
+        '{"model_type": "deepseek_v3",',
+        '"moe_intermediate_size": 8,',
+        '"intermediate_size": 0}',
+    ]
+    (tmp_path / "config.json").write_text("\n".join(lines))
+    with pytest.raises(UsageError, match="line 3: intermediate_size"):
+        Config.load(tmp_path)
+
+
+@reuses_tmp_path
+@given(damaged(json.dumps(Config.load("deepseek-v3").to_dict()).encode()))
+def test_a_damaged_config_gives_a_config_or_a_usage_error(tmp_path, data):
+    value_or_usage_error(Config.load, tmp_path / "CONFIG.JSON", data)
 
 
 def test_slips_do_not_become_a_full_size_model():

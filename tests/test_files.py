@@ -1,7 +1,12 @@
 import codecs
 import gzip
 import json
+import lzma
 import sys
+import warnings
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest.mock import patch
 
 import huggingface_hub
 import pytest
@@ -10,7 +15,7 @@ from hypothesis import strategies as st
 
 from dsv3 import files
 from dsv3.errors import UsageError
-from dsv3.files import printable, read_json, read_text, read_toml, text_lines
+from dsv3.files import parse_toml, printable, read_json, read_text, text_lines
 from dsv3.hub import locate
 
 reuses_tmp_path = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -21,20 +26,87 @@ def path(tmp_path):
     return tmp_path / "my données"
 
 
-@reuses_tmp_path
-@given(
-    st.text(st.characters(codec="utf-8", exclude_characters="\0\r")),
+def read_toml(path):
+    return parse_toml(read_text(path), path)
+
+
+class Saving(NamedTuple):
+    """A way to save a file, and the size of the pieces in which it is then read."""
+
+    encoding: str
+    newline: str
+    zipped: bool
+    chunk: int
+
+    @contextmanager
+    def of(self, text, path):
+        data = ("\ufeff" + text.replace("\n", self.newline)).encode(self.encoding, "surrogatepass")
+        path.write_bytes(gzip.compress(data, mtime=0) if self.zipped else data)
+        with patch.object(files, "CHUNK_BYTES", self.chunk):
+            yield path
+
+
+savings = st.builds(
+    Saving,
     st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
     st.booleans(),
+    st.integers(4, 40),
 )
-def test_text_is_the_same_in_every_encoding_and_at_every_chunk_boundary(
-    path, monkeypatch, text, encoding, newline, zipped
-):
-    monkeypatch.setattr(files, "CHUNK_BYTES", 5)
-    data = ("\ufeff" + text.replace("\n", newline)).encode(encoding)
-    path.write_bytes(gzip.compress(data, mtime=0) if zipped else data)
-    assert read_text(path) == text
+texts = st.text(
+    st.sampled_from("\n é\u2028🙂") | st.characters(codec="utf-8", exclude_characters="\0\r")
+)
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+def damaged(sample):
+    """`sample` with a stretch of it replaced by other bytes. Pure noise would stop at byte one."""
+    places = st.integers(0, len(sample))
+    noise = st.binary(max_size=4) | st.text('-.,;="[]{}\n 019e', max_size=4).map(str.encode)
+    return st.builds(
+        lambda start, lost, new: sample[:start] + new + sample[start + lost :],
+        places,
+        st.integers(0, 3) | places,
+        noise,
+    )
+
+
+def value_or_usage_error(read, path, data):
+    path.write_bytes(data)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return read(path)
+    except UsageError as error:
+        assert path.name in str(error) and printable(error) == str(error)
+        return None
+
+
+@reuses_tmp_path
+@given(texts, savings)
+def test_text_is_the_same_in_every_encoding_and_at_every_chunk_boundary(path, text, saving):
+    with saving.of(text, path):
+        assert read_text(path) == text
+        numbered = enumerate(text.split("\n"), 1)
+        assert list(text_lines(path)) == [(n, line) for n, line in numbered if line.strip()]
+
+
+@reuses_tmp_path
+@given(json_values, savings)
+def test_json_is_the_same_however_it_was_saved(path, value, saving):
+    with saving.of(f"\n{json.dumps(value, indent=1, ensure_ascii=False)}\n\n", path):
+        assert read_json(path) == value
+
+
+@reuses_tmp_path
+@given(texts, savings)
+def test_a_broken_character_is_reported_on_its_line(path, text, saving):
+    line = text.count("\n") + 2
+    with saving.of(text + "\n\udc00 rest", path), pytest.raises(UsageError, match=f"line {line}:"):
+        read_text(path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
@@ -54,18 +126,25 @@ def test_lines_keep_their_numbers_and_split_only_at_newlines(path):
         (read_json, b"", "empty"),
         (read_json, b'{\n"a": 1,\n"b": [1', "line 3.*cut off"),
         (read_json, b"{\n'a': 1}", "line 2.*column 1"),
-        (read_json, b'{"a": 1, "a": 2}', "'a' has two different values"),
+        (read_json, b'{\n"a": 1, "a": 2}', "line 2.*'a' has two different values"),
         (read_json, b'{"a": 1,\n}', "comma"),
         (read_json, b"// mine\n{}", "no comments"),
         (read_json, b"[" * 65 + b"]" * 65, "nested deeper"),
         (read_json, b"[" * 100_000, "nested deeper"),
         (read_json, b"9" * 5000, "digits"),
+        (read_json, b"<!DOCTYPE html>", "web page"),
         (read_toml, b"a = 1\nb = \n", "line 2"),
+        (read_toml, "a = 1\nb =\xa02".encode(), r"line 2.*b =\\xa02"),
+        (read_toml, b"\na" + b".a" * 100 + b" = 1", "line 2.*nested deeper"),
+        (read_text, "a\ncafé".encode()[:-1], "line 2.*cut off"),
+        (read_text, lzma.compress(b"text"), "xz"),
+        (read_text, gzip.compress(b"\x93NUMPY\1\0", mtime=0), r"unzipped, in a \.npy"),
+        (read_text, b"PK\x03\x04\n\0\0\0", "zip archive"),
         (read_toml, b"a = " + b"[" * 5000, "nested deeper"),
         (read_text, b"version https://git-lfs.github.com/spec/v1\noid", "git lfs pull"),
         (read_text, b"a\nb\ncaf\xe9 au lait", "line 3.*0xe9.*UTF-8"),
         (read_text, codecs.BOM_UTF16_LE + b"a\0\n\0b", "line 2"),
-        (read_text, b"PK\x03\x04\n\0\0\0 zip", "line 2.*not text"),
+        (read_text, b"ab\n\0\0\0 cd", "line 2.*not text"),
         (read_text, gzip.compress(b"some text" * 99, mtime=0)[:-12], "cut off"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -86,13 +165,22 @@ def test_size_limits_hold_after_unzipping(path, monkeypatch):
 
 
 @reuses_tmp_path
-@given(st.binary(max_size=40))
+@given(
+    st.binary()
+    | damaged('{"a": [1, 2.5e3, "é"], "b": {"a": null}}'.encode("utf-16"))
+    | damaged(gzip.compress(b'a = [1, "x"]\n[b]\nc.d = 1979-05-27\n', mtime=0))
+    | damaged(b'a = [1, "x"]\n[b]\nc.d = 1979-05-27\n')
+)
 def test_any_bytes_give_a_value_or_a_usage_error(path, data):
-    path.write_bytes(b'{"a": ' + data + b"}")
-    try:
-        assert read_json(path) == json.loads(path.read_bytes())
-    except UsageError as error:
-        assert printable(error) == str(error)
+    for read in (read_text, read_json, read_toml):
+        value_or_usage_error(read, path, data)
+
+
+def test_a_tilde_is_the_home_folder_or_else_part_of_a_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~draft.json").write_text("1")
+    assert read_json("~/~draft.json") == read_json(locate("~draft.json", [])) == 1
 
 
 def test_terminal_escapes_are_spelt_out_and_text_is_kept():

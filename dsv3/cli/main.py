@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 import warnings
+from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,10 +12,12 @@ from typing import Any, NoReturn
 from dsv3 import __version__
 from dsv3.cli.failure import report
 from dsv3.cli.output import show_warning
+from dsv3.config import parse_setting
 from dsv3.errors import UsageError, suggestion
-from dsv3.files import brief, file_error, read_toml
+from dsv3.files import brief, file_error, line_of, parse_toml, read_text
 
 RANK_COMMANDS = {name: f"dsv3.cli.{name}" for name in ("train", "verify", "generate")}
+MAX_OPTION_CHARACTERS = 2**20
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,6 +28,24 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         stop = "" if message.endswith((".", "?")) else "."
         raise UsageError(f"{message}{stop} See `{self.prog} --help`.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Refuses an unknown flag here, where the innermost command's own flags are known."""
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            command, word = self.prog.split()[-1], unknown[0].partition("=")[0]
+            self.error(
+                f"{command} has no flag {brief(word)}.{suggestion(word.lower(), self.flags)}"
+            )
+        return parsed, unknown
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        """Adds the nearest choice, as argparse itself can from Python 3.14."""
+        try:
+            super()._check_value(action, value)
+        except argparse.ArgumentError as error:
+            hint = suggestion(str(value).lower(), map(str, action.choices or ()))
+            raise argparse.ArgumentError(action, f"{error.message}.{hint}") from None
 
     @property
     def flags(self) -> dict[str, argparse.Action]:
@@ -53,7 +74,7 @@ def parse(
 ) -> argparse.Namespace:
     parser = Parser(prog=program, description="DeepSeek-V3 in PyTorch.")
     parser.add_argument("--version", action="version", version=f"dsv3 {__version__}")
-    choices = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    choices = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, path in commands.items():
         module = import_module(path)
         summary = (module.__doc__ or "").partition("\n")[0]
@@ -62,41 +83,72 @@ def parse(
         argv = [default, *argv]
     if argv and not argv[0].startswith("-") and argv[0] not in commands:
         parser.error(f"There is no command {brief(argv[0])}.{suggestion(argv[0], commands)}")
-    args, unknown = parser.parse_known_args(argv)
-    own = choices.choices[args.command]
-    if unknown:
-        word = unknown[0].partition("=")[0]
-        own.error(f"{args.command} has no flag {brief(word)}.{suggestion(word, own.flags)}")
+    args = parser.parse_args(argv)
+    if not args.command:  # argparse's own check would come first, and hide a misspelt flag.
+        parser.error(f"Give a command: {', '.join(commands)}.")
     if getattr(args, "config", None):
-        args = parser.parse_args([argv[0], *_flags_from(args.config, own), *argv[1:]])
+        options = _flags_from(args.config, choices.choices[args.command], args)
+        args = parser.parse_args([argv[0], *options, *argv[1:]])
     return args
 
 
-def _flags_from(path: Path, parser: Parser) -> list[str]:
+def _flags_from(path: Path, parser: Parser, given: argparse.Namespace) -> list[str]:
     """An option file, spelt as the flags that it stands for."""
-    flags = []
-    for key, value in read_toml(path).items():
-        flag = "--" + key.replace("_", "-")
-        if flag not in parser.flags or flag in ("--config", "--help"):
-            known = [name.removeprefix("--") for name in parser.flags]
-            raise file_error(path, f"there is no option {brief(key)}.{suggestion(key, known)}")
-        if parser.flags[flag].nargs == 0:
-            if not isinstance(value, bool):
-                raise file_error(path, f"{key} must be true or false, not {brief(value)}.")
-            flags += [flag] * value
-        elif flag == "--set" and isinstance(value, dict | list):
-            entries = _assignments(value) if isinstance(value, dict) else value
-            flags += [f"--set={entry}" for entry in entries]
+    text = read_text(path, MAX_OPTION_CHARACTERS)
+    options: dict[str, list[str]] = {}
+    for key, value in parse_toml(text, path).items():
+        flag, place = "--" + key.replace("_", "-"), [key]
+        try:
+            words = _spelt(key, flag, value, parser)
+            if options.setdefault(flag, words) != words:
+                raise UsageError(f"{flag[2:]} has two different values. Keep one.")
+            parser.parse_args(words)
+            if flag == "--set":
+                for setting in (word.removeprefix("--set=") for word in words):
+                    place = [setting.partition("=")[0], key]
+                    parse_setting(setting)
+        except ValueError as error:
+            raise file_error(path, str(error), line_of(text, place)) from None
+        # Flags that gather would add to the file's values. Of settings, the last wins anyway.
+        if (
+            flag != "--set"
+            and _gathers(parser.flags[flag])
+            and getattr(given, parser.flags[flag].dest)
+        ):
+            options[flag] = []
+    return [word for words in options.values() for word in words]
+
+
+def _spelt(key: str, flag: str, value: Any, parser: Parser) -> list[str]:
+    if flag == "--set" and isinstance(value, dict):
+        return [f"--set={setting}" for setting in _settings(value)]
+    if flag not in parser.flags or flag in ("--config", "--help"):
+        hint = suggestion(key.lower(), (name.removeprefix("--") for name in parser.flags))
+        if isinstance(value, dict):
+            hint += " Options go at the top of the file, under no heading."
+        raise UsageError(f"there is no option {brief(key)}.{hint}")
+    if isinstance(value, dict):
+        raise UsageError(f"{key} takes a value, not a table. A config's fields go under [set].")
+    if parser.flags[flag].nargs == 0:
+        if not isinstance(value, bool):
+            raise UsageError(f"{key} must be true or false, not {brief(value)}.")
+        opposite = f"--no-{flag[2:]}"
+        return [flag] if value else [opposite] * (opposite in parser.flags)
+    # A list of numbers is one value, as in --prompt-ids 1,2,3.
+    several = isinstance(value, list) and not (value and type(value[0]) is int)
+    values = value if several and _gathers(parser.flags[flag]) else [value]
+    return [f"{flag}={','.join(map(str, v)) if isinstance(v, list) else v}" for v in values]
+
+
+def _gathers(action: argparse.Action) -> bool:
+    return isinstance(action.default, list)
+
+
+def _settings(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in table.items():
+        # TOML makes a table of `rope_scaling.factor = 8`, which must leave YaRN's other fields.
+        if isinstance(value, dict) and value and not value.keys() & {"type", "rope_type"}:
+            yield from _settings(value, f"{prefix}{key}.")
         else:
-            text = ",".join(map(str, value)) if isinstance(value, list) else value
-            flags.append(f"{flag}={text}")
-    try:
-        parser.parse_known_args(flags)
-    except UsageError as error:
-        if "required" not in str(error):
-            raise file_error(path, str(error)) from None
-    return flags
-
-
-def _assignments(table: dict[str, Any]) -> list[str]:
-    return [f"{key}={json.dumps(value, default=str)}" for key, value in table.items()]
+            text = value if isinstance(value, str) else json.dumps(value, default=str)
+            yield f"{prefix}{key}={text}"

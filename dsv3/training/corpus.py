@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsv3.errors import suggestion
-from dsv3.files import brief, file_error, parse_json, printable, read_json, text_chunks, text_lines
+from dsv3.files import brief, file_error, parse_json, printable, read_text, text_chunks, text_lines
 
 PASSAGE_CHARACTERS = 2**16
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (".txt", ".text", ".md", ".rst", *_JSON_SUFFIXES)
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+_RECORD = re.compile(r'\s*\{.{0,1000}"(text|prompt|completion)"\s*:')
 # Where a text can be cut without changing its tokens, best first: before the space between two
-# words, else before the first character of a line.
-_CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\n(?=\S)", re.DOTALL))
+# words; before the mark that ends a clause, for Chinese has no spaces; before a line.
+_CUTS = tuple(
+    re.compile(f".*{cut}", re.DOTALL) for cut in (r"\w(?= \w)", r"[^\W_](?=[,，、。])", r"\n(?=\S)")
+)
 
 
 class Passage(NamedTuple):
@@ -45,6 +48,9 @@ def default_text() -> str:
 def data_files(path: Path) -> list[Path]:
     """The file itself, or the text and JSON Lines files under a folder, in order of name."""
     if path.is_file():
+        if _suffix(path) not in _JSON_SUFFIXES and _RECORD.match(_head(path)):
+            message = f"{path} is read as plain text. If it is JSON Lines, end its name in .jsonl."
+            warnings.warn(printable(message), stacklevel=2)
         return [path]
     if not path.is_dir():
         raise file_error(path, "this is a pipe or a device. Save the data to a file first.")
@@ -86,6 +92,10 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def _head(path: Path) -> str:
+    return next(text_chunks(path), "")
+
+
 def _passages(chunks: Iterator[str]) -> Iterator[Passage]:
     """One document in parts that a tokenizer can take in bounded memory."""
     text, first = "", True
@@ -104,8 +114,9 @@ def _passages(chunks: Iterator[str]) -> Iterator[Passage]:
 
 def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
     """The objects of JSON Lines, or of one JSON list, each after its place in the file."""
-    if re.match(r"\s*\[\s*[{\]]", next(text_chunks(path), "")):
-        for number, record in enumerate(read_json(path), 1):
+    if re.match(r"\s*\[\s*[{\]]", _head(path)):
+        text = read_text(path, fix="Save it as JSON Lines, which has no such limit.")
+        for number, record in enumerate(parse_json(text, path), 1):
             yield f"record {number}", record
         return
     for number, line in text_lines(path):

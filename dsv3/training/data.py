@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dsv3.errors import UsageError, suggestion
-from dsv3.files import file_error, printable
+from dsv3.errors import UsageError
+from dsv3.files import file_error, path_suggestion, printable, user_path
 from dsv3.tokenizer import Tokenizer
 from dsv3.training.corpus import default_text
 from dsv3.training.token_cache import Tokens, tokenise
@@ -169,13 +169,13 @@ def load_data(
 
 
 def _existing(path: Path) -> Path:
-    path = Path(path).expanduser()
+    path = user_path(path)
     try:
         path.stat()
     except OSError as error:
-        beside = [str(p) for p in path.parent.glob("*")]
-        cause = f"cannot be read: {error.strerror}.{suggestion(str(path), beside)}"
-        raise file_error(path, cause) from None
+        raise file_error(
+            path, f"cannot be read: {error.strerror}.{path_suggestion(path)}"
+        ) from None
     return path
 
 

@@ -17,7 +17,7 @@ from dsv3.files import file_error
 from dsv3.tokenizer import Tokenizer
 from dsv3.training.corpus import Example, Passage, data_files, read_records
 
-_FORMAT = 1  # Part of every entry's name: raise it when the same text would give other files.
+_FORMAT = 2  # Part of every entry's name: raise it when the same text would give other files.
 _BATCH_CHARACTERS = 2**19
 
 

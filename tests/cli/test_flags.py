@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from argparse import ArgumentParser
@@ -5,12 +6,17 @@ from importlib import import_module
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.distributed.run import get_args_parser
 
 from dsv3.cli.main import RANK_COMMANDS, main, parse
+from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.parallel import launch
+from dsv3_tools.__main__ import main as dsv3
 from tests.ranks import environment
+from tests.test_files import damaged, reuses_tmp_path, savings, value_or_usage_error
 
 
 def parsed(*argv):
@@ -43,12 +49,75 @@ def test_flags_win_over_the_option_file(tmp_path):
     assert args.set == ["hidden_size=8", "tie_word_embeddings=true", "hidden_size=16"]
 
 
+words = st.text(st.characters(codec="utf-8", exclude_categories=["Cc"]), min_size=1)
+OPTIONS = {
+    "steps": st.integers(1, 10**9),
+    "seq-len": st.integers(1, 10**9),
+    "lr": st.floats(1e-9, 1),
+    "sp": st.booleans(),
+    "schedule": st.sampled_from(["1f1b", "gpipe"]),
+    "split": st.lists(st.integers(0, 9), min_size=1, max_size=3),
+    "data": words,
+}
+
+
+@reuses_tmp_path
+@given(st.fixed_dictionaries({}, optional=OPTIONS), st.sampled_from("-_"), savings)
+def test_an_option_file_means_what_its_flags_mean(tmp_path, options, joint, saving):
+    lines, flags = [], []
+    for name, value in options.items():
+        lines.append(f"{name.replace('-', joint)} = {json.dumps(value, ensure_ascii=False)}")
+        if isinstance(value, bool):
+            flags.append(f"--{name}" if value else f"--no-{name}")
+        else:
+            flags.append(f"--{name}={','.join(map(str, value)) if name == 'split' else value}")
+    with saving.of("\n\n".join(lines), tmp_path / "my é.TOML") as file:
+        assert vars(parsed("--config", file)) | {"config": None} == vars(parsed(*flags))
+
+
+@reuses_tmp_path
+@given(
+    damaged(b'lr = 1e-3\nsp = true\nsplit = [3, 1]\nout = "a"\n[set]\nrope_scaling.factor = 2\n')
+)
+def test_a_damaged_option_file_gives_flags_or_a_usage_error(tmp_path, data):
+    value_or_usage_error(lambda file: parsed("--config", file), tmp_path / "options.toml", data)
+
+
+@pytest.mark.parametrize(
+    ("line", "setting"),
+    [
+        ("rope_scaling.factor = 8", "rope_scaling.factor=8"),
+        ('rope_scaling = {type = "yarn", factor = 8}', 'rope_scaling={"type":"yarn","factor":8}'),
+        ('q_lora_rank = "null"', "q_lora_rank=null"),
+        ("eos_token_id = [1, 2]", "eos_token_id=[1,2]"),
+    ],
+)
+def test_the_set_table_means_what_the_flag_means(tmp_path, line, setting):
+    (file := tmp_path / "options.toml").write_text(f"[set]\n{line}")
+    v3 = Config.load("deepseek-v3")
+    assert v3.override(parsed("--config", file).set) == v3.override([setting])
+
+
+def test_a_file_lists_prompts_and_a_flag_replaces_them(tmp_path):
+    (file := tmp_path / "options.toml").write_text('prompt = ["a", "b,c"]\nprompt_ids = [1, 2]')
+    flags = "--prompt", "a", "--prompt", "b,c", "--prompt-ids", "1,2"
+    assert parsed("generate", "--config", file).prompts == parsed("generate", *flags).prompts
+    assert parsed("generate", "--config", file, "--prompt", "d").prompts == ["d"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("stepz = 3", "options.toml: there is no option 'stepz'. Did you mean steps?"),
-        ("steps = 'many'", "options.toml: argument --steps: 'many' is not a whole number"),
+        ("stepz = 3", "options.toml, line 1: there is no option 'stepz'. Did you mean steps?"),
+        ("# steps: few\nsteps = 'many'", "line 2: argument --steps: 'many' is not a whole number"),
         ("sp = 1", "sp must be true or false"),
+        ("schedule = 'GPIPE'", "Did you mean gpipe?"),
+        ("seq_len = 8\nseq-len = 9", "line 2: seq-len has two different values"),
+        ("[train]\nsteps = 3", "under no heading"),
+        ("[model]\nhidden_size = 8", "go under [set]"),
+        ("[set]\n\nhiden_size = 8", "line 3: --set: 'hiden_size' is not a field"),
+        ("lr = 1\nset.hidden_size = 0.5", "line 2: hidden_size must be a whole number"),
+        pytest.param("#" * 2**20 + "\n", "over the limit", id="huge"),
     ],
 )
 def test_a_bad_option_file_is_named(tmp_path, text, message):
@@ -80,6 +149,22 @@ def test_a_mistake_gives_one_message_status_2_and_no_files(
     assert main("dsv3", RANK_COMMANDS, flags.split(), "train") == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "meant"),
+    [
+        ("train --schedule 1f1", "1f1b"),
+        ("train --backend trition", "triton"),
+        ("plan --gpu h10", "h100"),
+        ("checkpoint audti folder", "audit"),
+        ("checkpoint convert a b --dtyp fp8", "--dtype"),
+        ("--verison", "--version"),
+    ],
+)
+def test_a_misspelt_word_gets_the_nearest_at_any_depth(flags, meant, capsys):
+    assert dsv3(flags.split()) == 2
+    assert f"Did you mean {meant}?" in capsys.readouterr().err
 
 
 def test_a_rank_binds_its_own_gpu_before_it_joins_with_both_backends(monkeypatch):

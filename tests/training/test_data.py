@@ -14,6 +14,7 @@ from dsv3.errors import UsageError
 from dsv3.tokenizer import ByteTokenizer, load_tokenizer
 from dsv3.training import corpus, token_cache, token_files
 from dsv3.training.data import Examples, load_data, ready_made_length, shuffled
+from tests.test_files import damaged, reuses_tmp_path, savings, texts, value_or_usage_error
 from tests.test_tokenizer import write_bpe
 
 TEXT = "".join(f"Line {n} of the café's text.\n" for n in range(100))
@@ -133,6 +134,12 @@ def test_streaming_gives_the_tokens_of_the_whole_text(tmp_path, monkeypatch):
     assert stream(write(tmp_path / "a.txt", text), tokenizer) == [*tokenizer.encode(text), 1]
 
 
+def test_text_without_spaces_is_not_cut_inside_a_word_or_a_run_of_newlines(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "PASSAGE_CHARACTERS", 1100)
+    passages = list(corpus.read_records(write(tmp_path / "a.txt", "你好世界。\n\n" * 999)))
+    assert len(passages) > 5 and {passage.text[0] for passage in passages[1:]} == {"。"}
+
+
 LINES = '{"text": "één"}\n{"text": "two\\n", "id": 2}\n'
 
 
@@ -149,6 +156,38 @@ LINES = '{"text": "één"}\n{"text": "two\\n", "id": 2}\n'
 )
 def test_files_read_alike_however_they_were_saved(tmp_path, name, content):
     assert bytes(stream(write(tmp_path / name, content))) == "één\ntwo\n".encode()
+
+
+@reuses_tmp_path
+@given(st.lists(st.tuples(texts, texts), max_size=4), savings, st.sampled_from(["\n", "\n \n"]))
+def test_any_records_read_alike_however_they_were_saved(tmp_path, pairs, saving, gap):
+    records = [{"prompt": prompt, "completion": completion} for prompt, completion in pairs]
+    lines = gap.join(json.dumps(record, ensure_ascii=False) for record in records)
+    with saving.of(lines, tmp_path / "é b.JSONL.GZ") as path:
+        assert list(corpus.read_records(path)) == pairs
+
+
+@reuses_tmp_path
+@given(damaged(b'{"text": "\\ud83d\\ude42"}\n{"prompt": "a", "completion": "b"}\n'))
+def test_damaged_records_give_tokens_or_a_usage_error(tmp_path, data):
+    def read(path):
+        for record in corpus.read_records(path):
+            ByteTokenizer().encode_plain([text for text in record if isinstance(text, str)])
+
+    value_or_usage_error(read, tmp_path / "a.jsonl", data)
+
+
+def test_json_lines_under_another_name_are_not_taken_for_prose_in_silence(tmp_path):
+    with pytest.warns(UserWarning, match=r"end its name in \.jsonl"):
+        stream(write(tmp_path / "a.jsonl.txt", LINES))
+
+
+def test_a_missing_file_gets_the_nearest_name_or_none(tmp_path):
+    write(tmp_path / "Train.TXT", TEXT)
+    with pytest.raises(UsageError, match=r"Did you mean .*Train\.TXT"):
+        load(tmp_path / "train.txt")
+    with pytest.raises(UsageError, match=r"No such file or directory\.$"):
+        load(tmp_path / "corpus")
 
 
 def test_a_folder_is_read_in_order_and_names_what_it_skips(tmp_path):
