@@ -7,13 +7,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, Self
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from dsv3.files import printable
 from dsv3.parallel.mesh import DENSE, EXPERT
 from dsv3.parallel.pieces import offset_of
 from dsv3.parallel.state import parallel_of
@@ -21,6 +22,8 @@ from dsv3.torch_private import local
 
 Row = dict[str, Any]
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+# Where a spreadsheet would start a formula. In some languages, it ends a cell at a semicolon.
+_FORMULA = re.compile(r"""(?:^|(?<=;))(?=[\s"]*[=+@-])""")
 
 
 @dataclass
@@ -59,7 +62,8 @@ class Report:
 
     def lines(self) -> list[str]:
         """One for each linear and collective, with all that is known of it."""
-        return [*map(_linear_line, self.linears), *map(_collective_line, self.collectives)]
+        lines = *map(_linear_line, self.linears), *map(_collective_line, self.collectives)
+        return [_one_line(line) for line in lines]
 
     def csv(self) -> str:
         """The distinct GEMMs, as the matmul gets them, and how often each ran."""
@@ -72,7 +76,8 @@ class Report:
         views = [f"{x}_{what}" for x in ("a", "b", "out") for what in ("dtype", "size", "stride")]
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
         writer.writerow(["count", "op", "pass", *"mnk", "batch", *views, "group_sizes", "example"])
-        writer.writerows([len(same), *key, same[0]] for key, same in names.items())
+        for gemm, same in names.items():
+            writer.writerow([len(same), *gemm, _FORMULA.sub("'", _one_line(same[0]))])
         return text.getvalue()
 
     def parameter_table(self) -> str:
@@ -103,7 +108,7 @@ class Report:
             f"Bytes in collectives: "
             f"{', '.join(f'{k} {v:,}' for k, v in totals['collective_bytes'].items()) or 'none'}"
         )
-        return "\n\n".join(filter(None, parts))
+        return printable("\n\n".join(filter(None, parts)))
 
     def _heading(self) -> str:
         rows = [[name, a["index"], a["size"], ranges(a["ranks"])] for name, a in self.mesh.items()]
@@ -133,20 +138,21 @@ def folded(rows: Iterable[Row], key: str) -> list[tuple[str, int, Row]]:
     """Rows that differ only in the numbers in their names, as one: a name, a count and a row."""
     groups: dict[str, list[Row]] = {}
     for row in rows:
-        groups.setdefault(json.dumps(row | {key: _NUMBER.sub("#", row[key])}), []).append(row)
+        groups.setdefault(json.dumps(row | {key: _NUMBER.split(row[key])}), []).append(row)
     found = []
     for same in groups.values():
-        name = _NUMBER.sub("#", same[0][key])
-        for column in zip(*(_NUMBER.findall(row[key]) for row in same), strict=True):
+        name, *pieces = _NUMBER.split(same[0][key])
+        columns = zip(*(_NUMBER.findall(row[key]) for row in same), strict=True)
+        for column, piece in zip(columns, pieces, strict=True):
             numbers = sorted(set(map(int, column)))
-            name = name.replace("#", f"{{{ranges(numbers)}}}" if numbers[1:] else column[0], 1)
+            name += (f"{{{ranges(numbers)}}}" if numbers[1:] else column[0]) + piece
         found.append((name, len(same), same[0]))
     return found
 
 
 def ranges(numbers: list[int]) -> str:
     """As in "0-2,5", or "1,9,…,121" for a long run of equal steps."""
-    steps = {b - a for a, b in zip(numbers, numbers[1:], strict=False)}  # noqa: RUF007
+    steps = {b - a for a, b in pairwise(numbers)}
     if len(numbers) > 4 and len(steps) == 1 and steps != {1}:
         return f"{numbers[0]},{numbers[1]},…,{numbers[-1]}"
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
@@ -215,13 +221,18 @@ def _collective_line(row: Row) -> str:
     return " ".join([row["module"] or "-", row["pass"], row["op"], *rest])
 
 
+def _one_line(text: object) -> str:
+    """A module's name is its author's text, and may hold anything."""
+    return printable(text).replace("\n", r"\n").replace("\t", r"\t")
+
+
 def _spaced(numbers: list[int]) -> str:
     return " ".join(map(str, numbers))
 
 
 def _table(header: Iterable[str], rows: list[list[Any]]) -> str:
     """Nothing is ever wrapped or cut: the rows are for reading across, and for grep."""
-    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    cells = [list(header), *([_one_line(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
     return "\n".join(lines) if rows else ""

@@ -20,7 +20,7 @@ def read_counts(path: Path, config: Config, tokens: int) -> tuple[int, ...]:
     if len(counts) != experts:
         raise file_error(path, f"it has {len(counts)} counts, but the model {experts} experts.")
     for expert, count in enumerate(counts):
-        if type(count) not in (int, float) or not (count >= 0 and count % 1 == 0):
+        if type(count) not in (int, float) or not (0 <= count < 2**63 and count % 1 == 0):
             raise file_error(path, f"expert {expert} has {brief(count)}, not a count from 0 up.")
     if (total := int(sum(counts))) != tokens * chosen:
         fix = (

@@ -3,9 +3,13 @@
 import csv
 import io
 import math
+import re
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +17,15 @@ import torch
 from torch import Tensor
 
 from dsv3.backends import products
+from dsv3.errors import suggestion
 from dsv3.files import brief, file_error, read_text
 from dsv3_tools.benchmarks import fp8
 from dsv3_tools.benchmarks.cases import CEILING, OURS, REFERENCE, Case, Setting, without_gradients
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_OPTIONAL_COLUMNS = "batch", "group_sizes", "pass", "a_dtype", "a_stride", "b_stride"
+_HEADER_WITHIN_LINES = 20
+_PASSES = "forward", "dgrad", "wgrad"
 
 
 def grouped_gemms(setting: Setting) -> Iterator[Case]:
@@ -82,34 +90,72 @@ class Gemm(NamedTuple):
 
 
 def read_gemms(path: Path) -> list[Gemm]:
-    text = read_text(path).lstrip()
-    reader = csv.DictReader(io.StringIO(text), delimiter=max(",;\t", key=text[:30].count))
     gemms = []
-    try:
-        reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or []]
-        if missing := [name for name in "mnk" if name not in reader.fieldnames]:
-            raise ValueError(f"it has no column {missing[0]}. Use `dsv3 layouts --format csv`.")
-        for record in reader:
-            if line := {key: cell.strip() for key, cell in record.items() if key and cell}:
-                gemms.append(_gemm(line))
-    except (ValueError, csv.Error) as error:
-        raise file_error(path, str(error), reader.line_num) from None
+    for number, line in _table(path):
+        try:
+            gemms.append(_gemm(line))
+        except ValueError as error:
+            raise file_error(path, str(error), number) from None
+        if gemms[-1].groups and (step := line.get("pass") or "forward").lower() not in _PASSES:
+            _warn(path, f"{brief(step)} is timed as forward.{suggestion(step, _PASSES)}", number)
     if not gemms:
         raise file_error(path, "it lists no matrix products.")
     return gemms
 
 
+def _table(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row under the header, after its line's number."""
+    rows = _from_header_on(path)
+    number, header = next(rows)
+    others = [name for name in header if name not in _OPTIONAL_COLUMNS]
+    for column in (*"mnk", *_OPTIONAL_COLUMNS):
+        if header.count(column) > 1:
+            raise file_error(path, f"it has two columns {column}. Keep one.", number)
+        if column not in header and (near := get_close_matches(column, others, cutoff=0.88)):
+            _warn(path, f"the column {brief(near[0])} is ignored. Did you mean {column}?", number)
+    for number, cells in rows:
+        if any(cells[len(header) :]):
+            raise file_error(path, f"{len(cells)} cells, under a header of {len(header)}.", number)
+        if len(cells) < len(header) and "group_sizes" in header:
+            _warn(path, "fewer cells than the header. Is the file cut off?", number)
+        yield number, dict(zip(header, cells, strict=False))
+
+
+def _from_header_on(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """A spreadsheet may put titles above the header, and chooses the delimiter by its language."""
+    text = read_text(path)
+    for delimiter in ",;\t":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        stripped = ([cell.strip() for cell in row] for row in reader)
+        rows = ((reader.line_num, cells) for cells in stripped if any(cells))
+        try:
+            for number, cells in islice(rows, _HEADER_WITHIN_LINES):
+                header = ["_".join(re.split(r"[\s-]+", cell.lower())) for cell in cells]
+                if set("mnk") <= set(header):
+                    yield number, header
+                    yield from rows
+                    return
+        except csv.Error as error:
+            raise file_error(path, str(error), reader.line_num) from None
+    raise file_error(path, "it has no column m, n or k. Use `dsv3 layouts --format csv`.")
+
+
+def _warn(path: Path, doubt: str, line: int) -> None:
+    warnings.warn(str(file_error(path, doubt, line)), stacklevel=2)
+
+
 def _gemm(line: dict[str, str]) -> Gemm:
     def numbers(column: str, default: str = "", single: bool = False) -> list[int]:
-        words = (line.get(column) or default).split()
+        words = [word.removesuffix(".0") for word in (line.get(column) or default).split()]
         if not all(w.isdecimal() and len(w) < 13 for w in words) or (single and len(words) != 1):
             raise ValueError(f"{column} must be whole numbers, not {brief(line.get(column, ''))}.")
         return [int(word) for word in words]
 
+    step, dtype = (line.get(column, "").lower() for column in ("pass", "a_dtype"))
     (m,), (n,), (k,) = (numbers(column, single=True) for column in "mnk")
     (batch,), groups = numbers("batch", "1", single=True), numbers("group_sizes")
     shapes: list[tuple[int, ...]] = [(batch, m, k), (batch, k, n)]
-    if groups and line.get("pass") == "wgrad":
+    if groups and step == "wgrad":
         shapes = [(m, sum(groups)), (sum(groups), n)]
     elif groups:
         shapes = [(sum(groups), k), (len(groups), k, n)]
@@ -117,9 +163,9 @@ def _gemm(line: dict[str, str]) -> Gemm:
         shapes = [(m, k), (k, n)]
     by_columns = [numbers(f"{x}_stride", "1")[-1] != 1 for x in "ab"]
     size = "×".join(map(str, (m, n, k)))
-    name = " ".join(filter(None, [line.get("example"), line.get("pass"), size]))
+    name = " ".join(filter(None, [line.get("example"), step, size]))
     operands = list(zip(shapes, by_columns, strict=True))
-    return Gemm(name, line.get("a_dtype", ""), operands, groups, line.get("pass") == "wgrad")
+    return Gemm(name, dtype, operands, groups, step == "wgrad")
 
 
 def _in_fp8(gemm: Gemm, setting: Setting) -> Case:
