@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves as tree_leaves
 
 # The functional collectives return at once, are waited for by tensor, and can be compiled.
 functional_collectives = torch.ops._c10d_functional
@@ -127,10 +128,19 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def running_node_number() -> int | None:
     """None outside backward."""
     node = torch._C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+    return None if node is None else node_number(node)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call back when it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def group_of(argument: Any) -> dist.ProcessGroup:

@@ -1,10 +1,12 @@
 """Train a model on text or tokens."""
 
+import shlex
 import warnings
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dsv3.cli import flags
 from dsv3.cli.output import print_json, say, speaks
@@ -46,6 +48,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--keep-checkpoints", type=count, default=3, metavar="N", help="default: the newest 3")
     add("--resume", action="store_true", help="go on from the newest whole checkpoint in --out")
+    add("--profile", action="store_true", help="trace two early steps, into DIR/profile/")
+    add("--tensorboard", action="store_true", help="log the metrics in DIR/tensorboard/ too")
 
 
 def run(args: Namespace) -> int:
@@ -53,10 +57,12 @@ def run(args: Namespace) -> int:
     from dsv3.checkpoint.series import resumable
     from dsv3.parallel.launch import on_rank_zero
     from dsv3.tokenizer import ByteTokenizer
-    from dsv3.training import loop, run_folder
+    from dsv3.training import board, loop, run_folder
     from dsv3.training.data import load_data, ready_made_length
     from dsv3.training.run import Run
 
+    if args.tensorboard:
+        board.writer_class()  # Refused now, if it is missing.
     args.out = args.out and args.out.expanduser()
     args.seq_len = args.seq_len or ready_made_length(args.data)
     batch = flags.batch_from(args, setup.layout, setup.config)
@@ -97,11 +103,11 @@ def _finish(job: "Run", args: Namespace, backend: str) -> int:
 
     with Signals() as signals:
         with Progress(args.steps, aside=args.json) as progress:
-            for metrics in job.steps(args.save_every, lambda: signals.number):
+            for metrics in _steps(job, args, signals):
                 if speaks():
                     progress.show(metrics)
         if job.stopped_by:
-            then = f"To go on, repeat the command with --resume --out {job.out}"
+            then = f"To go on, repeat the command with --resume --out {shlex.quote(str(job.out))}"
             say(f"Stopped, and saved step {job.position.step}. {then}", aside=args.json)
         else:
             say(f"Saved the model in {job.save_model()}", aside=args.json)
@@ -110,6 +116,19 @@ def _finish(job: "Run", args: Namespace, backend: str) -> int:
             print_json(report | job.position.metrics)
         on_rank_zero(lambda: None)  # Once a rank exits with a status, torchrun ends the others.
     return 128 + job.stopped_by if job.stopped_by else 0
+
+
+def _steps(job: "Run", args: Namespace, signals: Signals) -> Iterator[dict[str, Any]]:
+    from dsv3.training import board, profiling, run_folder
+
+    first, steps = job.position.step + 1, job.steps(args.save_every, lambda: signals.number)
+    if args.profile and first <= args.steps:
+        folder = job.out / run_folder.PROFILE
+        steps = profiling.profiled(steps, job.trainer, folder, first, args.steps)
+        say(f"Each rank's trace goes into {folder}; Perfetto opens it", aside=args.json)
+    if args.tensorboard and speaks():
+        steps = board.logged(steps, job.out / run_folder.TENSORBOARD, first)
+    return steps
 
 
 def _tokenizer(args: Namespace, setup: Setup) -> "Tokenizer | None":

@@ -59,8 +59,8 @@ def train(
     held_out: Sequences | None,
     done: int = 0,
     sequences: int = 0,
-) -> Iterator[dict[str, Any]]:
-    """Take the steps after `done`, which used `sequences` of the data, giving their metrics."""
+) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:
+    """The metrics and expert load of each step after `done`, which used `sequences` of the data."""
     share = recipe.batch_size // trainer.data_ranks
     for step in range(done + 1, recipe.steps + 1):
         began = time.perf_counter()
@@ -80,7 +80,7 @@ def train(
             metrics["unused_experts"] = int((load == 0).sum())
         if held_out and (step == recipe.steps or step % (recipe.eval_every or recipe.steps) == 0):
             metrics["eval_loss"] = held_out_loss(trainer, recipe, held_out)
-        yield metrics
+        yield metrics, load
 
 
 def held_out_loss(trainer: Trainer, recipe: Recipe, data: Sequences) -> float:

@@ -24,6 +24,7 @@ from dsv3.parallel.zero3 import as_forward
 
 LOSSES = ("loss", "mtp_loss", "balance_loss")
 LOGITS_AT_ONCE = 2**28  # 1 GiB in float32.
+Seeds = list[tuple[Tensor, Tensor]]  # Other places where backward starts, and with what.
 
 
 class Depth(NamedTuple):
@@ -70,9 +71,7 @@ class Objective:
         model, config = self.model.model, self.model.config
         rows = slice(number * self.size, (number + 1) * self.size)
         main, *deeper = (Depth(*(t[rows] for t in depth)) for depth in self.depths)
-        seeds: list[
-            tuple[Tensor, Tensor]
-        ] = []  # Other places where backward starts, and with what.
+        seeds: Seeds = []
         h = model.embed_tokens(main.inputs) if h is None else h
         for layer in stage.layers:
             h = self._layer(layer, number, main.live, seeds, h)
@@ -80,9 +79,8 @@ class Objective:
             h = model.norm(h)
             self.losses[0] += self._score(h, main, 1, seeds)
             for layer, depth in enumerate(deeper, config.num_hidden_layers):
-                h = self._layer(
-                    layer, number, depth.live, seeds, h, model.embed_tokens(depth.inputs)
-                )
+                embedded = model.embed_tokens(depth.inputs)
+                h = self._layer(layer, number, depth.live, seeds, h, embedded)
                 loss = self._score(h, depth, self.mtp_weight / len(deeper), seeds)
                 self.losses[1] += loss / len(deeper)
             h = self.losses.new_zeros(())
@@ -91,7 +89,7 @@ class Objective:
         return h
 
     def _layer(
-        self, layer: int, number: int, live: Tensor, seeds: list[Any], h: Tensor, *more: Tensor
+        self, layer: int, number: int, live: Tensor, seeds: Seeds, h: Tensor, *more: Tensor
     ) -> Tensor:
         config, mesh, split = self.model.config, self.parallel.mesh, self.parallel.sequence_axis
         if h.requires_grad and self.training:
@@ -116,7 +114,7 @@ class Objective:
             self.layer_finished(layer)
         self.parallel.mesh.backlog.run()
 
-    def _score(self, h: Tensor, depth: Depth, weight: float, seeds: list[Any]) -> Tensor:
+    def _score(self, h: Tensor, depth: Depth, weight: float, seeds: Seeds) -> Tensor:
         """Cross-entropy in chunks. Each chunk's backward runs at once, so no logits are kept."""
         vocabulary, mesh = self.model.config.vocab_size, self.parallel.mesh
         h = self.model.fan_out(h).flatten(0, 1)[None]

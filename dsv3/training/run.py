@@ -21,7 +21,7 @@ from dsv3.files import brief, file_error
 from dsv3.parallel.launch import on_rank_zero
 from dsv3.parallel.state import compute_dtype, parallel_of
 from dsv3.tokenizer import Tokenizer
-from dsv3.training import loop, run_folder
+from dsv3.training import logs, loop, run_folder
 from dsv3.training.data import Sequences
 from dsv3.training.trainer import Trainer
 
@@ -67,16 +67,17 @@ class Run:
             self.position = saved._replace(settings=self.position.settings)
         elif (model := self.out / run_folder.MODEL / "config.json").exists():
             warnings.warn(f"{model.parent} will be replaced when this run ends.", stacklevel=1)
-        on_rank_zero(lambda: run_folder.rewind(self.out, saved))
+        on_rank_zero(lambda: logs.rewind(self.out, saved))
         return bool(saved)
 
     def steps(self, save_every: int, signal: Callable[[], int]) -> Iterator[dict[str, Any]]:
         """Each step's metrics. Once `signal()` is not 0 on some rank, all save and stop."""
         done, sequences, settings, _ = self.position
         try:
-            for metrics in loop.train(self.trainer, self.recipe, *self.data, done, sequences):
+            for metrics, load in loop.train(self.trainer, self.recipe, *self.data, done, sequences):
                 done, sequences = done + 1, sequences + self.recipe.batch_size
                 self.position = Position(done, sequences, settings, metrics)
+                self._record_load(load)
                 self._after_step(bool(save_every) and done % save_every == 0, signal())
                 yield metrics
                 if self.stopped_by:
@@ -94,12 +95,18 @@ class Run:
         save_pretrained(self.trainer.model, target, dtype=dtype, tokenizer=self.tokenizer)
         return target
 
+    def _record_load(self, load: torch.Tensor) -> None:
+        step, first = self.position.step, self.trainer.model.config.first_k_dense_replace
+        if self.mesh.rank == 0 and len(load) and logs.samples_load(step, self.recipe.steps):
+            layers = dict(enumerate(load.tolist(), first))
+            logs.record(self.out / logs.EXPERT_LOAD, {"step": step, "layers": layers})
+
     def _after_step(self, due: bool, signal: int) -> None:
         signal, failed = self._greatest_over_ranks(signal, self.series.failed)
         last = self.position.step == self.recipe.steps
         self.stopped_by, ending = 0 if last else signal, last or bool(signal)
         if self.mesh.rank == 0:
-            run_folder.record(self.out, self.position.metrics, durably=due or ending)
+            logs.record(self.out / logs.METRICS, self.position.metrics, durably=due or ending)
         try:
             if failed:
                 self.series.wait()

@@ -1,22 +1,20 @@
 """The folder that a run writes into."""
 
-import json
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from dsv3.checkpoint.series import CHECKPOINTS
-from dsv3.checkpoint.step_folder import Position, write_durably
 from dsv3.files import file_error
 from dsv3.parallel.launch import on_rank_zero
+from dsv3.training.logs import METRICS
 
-METRICS, MODEL, LOCK = "metrics.jsonl", "model", ".lock"
+MODEL, PROFILE, TENSORBOARD, LOCK = "model", "profile", "tensorboard", ".lock"
 LOCK_SECONDS = 1  # For a run that was just killed to let go.
 
 
@@ -44,36 +42,6 @@ def claimed(out: Path | None, resume: bool) -> Iterator[Path]:
 
     with ExitStack() as stack:
         yield on_rank_zero(claim)
-
-
-def record(out: Path, metrics: dict[str, Any], durably: bool) -> None:
-    """Before a checkpoint the lines must be on disk: no later run will write them again."""
-    with _writing(out / METRICS) as path:
-        if durably:
-            write_durably(path, _line(metrics), "ab")
-        else:
-            with path.open("ab") as file:
-                file.write(_line(metrics))
-
-
-def rewind(out: Path, position: Position | None) -> None:
-    """Leaves each step up to `position` once, and drops the rest, a torn line too."""
-    with _writing(out / METRICS) as path:
-        old, lines = path.read_bytes() if path.exists() else b"", {}
-        if position:
-            for line in old.splitlines():
-                with suppress(ValueError, LookupError, TypeError):
-                    if (step := json.loads(line)["step"]) < position.step:
-                        lines[step] = line + b"\n"
-            lines[position.step] = _line(position.metrics)
-        new = b"".join(lines.values())
-        if new != old:
-            write_durably(out / f".{METRICS}", new)
-            (out / f".{METRICS}").replace(path)
-
-
-def _line(metrics: dict[str, Any]) -> bytes:
-    return json.dumps(metrics).encode() + b"\n"
 
 
 def _refuse_a_run(out: Path) -> None:
@@ -111,12 +79,3 @@ def _locked(out: Path) -> Iterator[None]:
         except OSError as error:
             raise file_error(out, f"{error.strerror}; choose another --out.") from None
         yield
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[Path]:
-    try:
-        yield path
-    except OSError as error:
-        fix = "Make room or lift the limit; then --resume goes on from the newest checkpoint."
-        raise file_error(path, f"cannot be written: {error.strerror}. {fix}") from None

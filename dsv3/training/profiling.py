@@ -1,0 +1,61 @@
+"""Tracing a few steps of a run, into a file for each rank that Perfetto opens."""
+
+import json
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from dsv3.parallel.state import parallel_of
+from dsv3.training.ranges import Ranges
+from dsv3.training.trainer import Trainer
+
+SKIPPED, TRACED = 2, 2  # The first steps compile, tune and allocate.
+TRACK = 1  # Stands for a thread's id.
+
+
+def traced_steps(first: int, last: int) -> range:
+    """Of a run from step `first` to `last`. A short one is traced at its end."""
+    stop = min(first + SKIPPED + TRACED, last + 1)
+    return range(max(first, stop - TRACED), stop)
+
+
+def profiled(
+    steps: Iterator[dict[str, Any]], trainer: Trainer, folder: Path, first: int, last: int
+) -> Iterator[dict[str, Any]]:
+    """Passes on `steps`, each of which runs as it is asked for."""
+    numbers = traced_steps(first, last)
+    yield from islice(steps, numbers.start - first)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or each rank says when it starts and stops.
+    cuda = next(trainer.model.parameters()).is_cuda
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * cuda]
+    ranges, metrics = Ranges(with_nvtx=cuda), list[dict[str, Any]]()
+    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:  # noqa: SIM117
+        with ranges.following(trainer):
+            for number in numbers:
+                with ranges.named(f"step {number}"):
+                    metrics += islice(steps, 1)
+    if metrics:
+        folder.mkdir(exist_ok=True)
+        path = folder / f"step-{numbers.start}-rank-{parallel_of(trainer.model).mesh.rank}.json"
+        profile.export_chrome_trace(str(path))
+        _move_to_own_track(path, ranges.names)
+    yield from metrics
+    yield from steps
+
+
+def _move_to_own_track(path: Path, names: set[str]) -> None:
+    """A backward range begins inside one node and ends inside another. On the thread's own track
+    it would overlap theirs without nesting, which the format doesn't allow.
+    """
+    trace = json.loads(path.read_bytes())
+    for event in trace["traceEvents"]:
+        if event.get("cat") == "user_annotation" and event["name"] in names:
+            event["tid"] = TRACK
+    title = {"name": "thread_name", "ph": "M", "args": {"name": "passes and modules"}}
+    trace["traceEvents"].append(title | {"pid": os.getpid(), "tid": TRACK})
+    path.write_text(json.dumps(trace))

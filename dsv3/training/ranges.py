@@ -1,0 +1,134 @@
+"""Ranges named for passes and modules, for torch's profiler and, on CUDA, for NVTX.
+
+They are attached from outside, and add nothing to the autograd graph: a step runs as it would
+without them. In backward, each node opens the ranges of the modules whose forward made it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.cuda import nvtx
+
+from dsv3.model.block import Block
+from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.stages import Stage
+from dsv3.parallel.state import parallel_of
+from dsv3.torch_private import after_backward, next_node_number, node_number, tree_leaves
+from dsv3.training.objective import Objective
+from dsv3.training.trainer import Trainer
+
+
+class Call(NamedTuple):
+    name: str
+    first_node: int  # Autograd numbers its nodes in the order that they are made.
+
+
+class Ranges:
+    def __init__(self, with_nvtx: bool) -> None:
+        self.with_nvtx = with_nvtx
+        self.names: set[str] = set()
+        self.open: list[tuple[str, ExitStack]] = []  # Outermost first.
+        self.calls: list[Call] = []  # The forward calls in progress.
+        self.before_backward: int | None = None  # How many ranges were open when it began.
+
+    @contextmanager
+    def named(self, name: str) -> Iterator[None]:
+        depth = len(self.open)
+        self._push(name)
+        try:
+            yield
+        finally:
+            self._pop_to(depth)
+
+    @contextmanager
+    def following(self, trainer: Trainer) -> Iterator[None]:
+        backlog, run = parallel_of(trainer.model).mesh.backlog, Objective.__call__
+
+        def micro_batch(objective: Objective, stage: Stage, number: int, h: Any) -> Any:
+            self._enter(f"stage {stage.number}, micro-batch {number}")
+            self._leave(out := run(objective, stage, number, h))
+            return out
+
+        with ExitStack() as hooks:
+            for name, module in _visible_modules(trainer.model):
+                # Around the other hooks, which are where the collectives are.
+                enter = partial(self._enter, name)
+                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            for owner, method, replacement in (
+                (Objective, "__call__", micro_batch),
+                (trainer, "step", self.named("update")(trainer.step)),
+                (trainer, "evaluate", self.named("evaluate")(trainer.evaluate)),
+                (backlog, "add", partial(self._put_off, backlog.add)),
+            ):
+                hooks.enter_context(patch.object(owner, method, replacement))
+            yield
+
+    def _enter(self, name: str, *_: Any) -> None:
+        self.calls.append(Call(name, next_node_number()))
+        self._push(f"{name} {'forward' if self.before_backward is None else 'recompute'}")
+
+    def _leave(self, *ending_in_result: Any) -> None:
+        if self.before_backward is None:  # A recomputed graph is never run.
+            names = [f"{call.name} backward" for call in self.calls]
+            for node in _nodes_behind(ending_in_result[-1], self.calls[-1].first_node):
+                if node.metadata.setdefault("ranges", names) is names:  # Inner modules came first.
+                    node.register_prehook(partial(self._reach, names))
+        self.calls.pop()
+        self._pop_to(len(self.open) - 1)
+
+    def _reach(self, names: list[str], _: Any) -> None:
+        """Backward has come to a node that belongs in the ranges `names`."""
+        if self.before_backward is None:
+            self.before_backward = len(self.open)
+            after_backward(self._end_backward)
+        for depth, name in enumerate(names, self.before_backward):
+            if depth == len(self.open) or self.open[depth][0] != name:
+                self._pop_to(depth)
+                self._push(name)
+        self._pop_to(self.before_backward + len(names))
+
+    def _end_backward(self) -> None:
+        self._pop_to(self.before_backward or 0)
+        self.before_backward = None
+
+    def _put_off(self, add: Callable[[Any], None], job: Callable[[], object]) -> None:
+        """A weight gradient, or its reduction, runs later under its own module's name."""
+        add(self.named(f"{self.open[-1][0].removesuffix(' backward')} deferred")(job))
+
+    def _push(self, name: str) -> None:
+        self.names.add(name)
+        self.open.append((name, closing := ExitStack()))
+        closing.enter_context(torch.profiler.record_function(name))
+        if self.with_nvtx:  # Not push and pop: on CUDA, backward has a thread of its own.
+            closing.callback(nvtx.range_end, nvtx.range_start(name))
+
+    def _pop_to(self, depth: int) -> None:
+        while len(self.open) > depth:
+            self.open.pop()[1].close()
+
+
+def _visible_modules(model: DeepseekV3) -> Iterator[tuple[str, nn.Module]]:
+    layout = parallel_of(model).layout
+    for name, module in model.named_modules():
+        idle = isinstance(module, nn.Identity) and layout.tp == 1
+        # A hook inside a compiled block would cut its graph.
+        compiled = layout.compile and ".layers." in name and not isinstance(module, Block)
+        if name and not idle and not compiled:
+            yield name, module
+
+
+def _nodes_behind(result: Any, first: int) -> Iterator[Any]:
+    """The autograd nodes that lead to `result`, and were made since node number `first`."""
+    numbers, seen = range(first, next_node_number()), set()
+    waiting = [value.grad_fn for value in tree_leaves(result) if isinstance(value, Tensor)]
+    while waiting:
+        if (node := waiting.pop()) and node not in seen and node_number(node) in numbers:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            yield node
