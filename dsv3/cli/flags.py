@@ -1,6 +1,7 @@
 """The flags that mean the same in every command that takes them."""
 
 import math
+import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from dataclasses import fields
@@ -34,6 +35,16 @@ def whole_numbers(text: str) -> tuple[int, ...]:
     return tuple(at_least(0)(part) for part in text.split(","))
 
 
+def layer_indices(text: str) -> list[int]:
+    found: set[int] = set()
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,5})(?:-([0-9]{1,5}))?\s*", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ArgumentTypeError(f"{text!r} is not layer indices from 0, as in 3, 0,3 or 3-5")
+        found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return sorted(found)
+
+
 def add_model_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
@@ -51,6 +62,10 @@ def add_model_flags(parser: ArgumentParser) -> None:
     )
     add("--seed", type=at_least(0), default=0)
     parser.add_argument("--config", type=Path, metavar="TOML", help="these options; flags win")
+    add_json_flag(parser)
+
+
+def add_json_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
 
 

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.pipeline import SPLIT_BACKWARD
 from dsv3.parallel.stages import Stage
 from dsv3.parallel.state import compute_dtype
 from dsv3.planning.collectives import collective_of
@@ -20,7 +19,7 @@ from dsv3.planning.ledger import Ledger, Span, in_turn
 from dsv3.planning.memory import observe, replay
 from dsv3.planning.products import attention_flops, products_of
 from dsv3.planning.rehearsal import Job
-from dsv3.planning.schedules import idle_seconds
+from dsv3.planning.schedules import defers_weights, idle_seconds
 from dsv3.planning.values import tensors_in
 from dsv3.torch_private import op_name
 
@@ -130,8 +129,7 @@ class Profile:
 
     def rough_peak(self, job: Job, own: list[Stage]) -> float:
         """Near enough to `memory.estimate` to say what is not worth asking it about."""
-        layout = job.layout
-        split = layout.pp > 1 and layout.schedule in SPLIT_BACKWARD and layout.zero != 3
+        split = defers_weights(job.layout)
         spans: dict[tuple[str, int | None], Span] = defaultdict(Span)
         for stage in own:
             layers = self._layers(job, stage)
@@ -146,30 +144,33 @@ class Profile:
         static = sum(n * static_bytes(job, len(ranks)) for n, ranks in self._shards(job, own))
         return static + replay(job, own, lambda part, s, _: spans[part, s], self.hidden).peak
 
+    def stage_seconds(self, job: Job, stages: list[Stage], stage: Stage) -> dict[str, Any]:
+        """For each of the PARTS of one micro-batch, by what the time goes to."""
+        parts: dict[str, Any] = {part: Counter() for part in PARTS}
+        for layer, count in Counter(self._layers(job, stage)).items():
+            for part, seconds in parts.items():
+                seconds.update(_times(count, self.seconds[part, layer]))
+        for part, target in ("forward", stage.number + 1), ("backward", stage.number - 1):
+            if 0 <= target < len(stages):
+                parts[part].update(self._send(job, stage, stages[target]))
+        if job.layout.zero == 3:  # Gathered twice, and reduced in float32, for each micro-batch.
+            size = job.dtype.itemsize
+            for n, ranks in self._shards(job, [stage]):
+                for part, each in ("forward", size), ("backward", size + 4):
+                    parts[part].update(traffic("all_gather", n * each, ranks, self.gpu))
+        if not defers_weights(job.layout):
+            parts["backward"].update(parts["weights"])
+            parts["weights"] = Counter()
+        return parts
+
     def step_seconds(self, job: Job, stages: list[Stage], bubble: bool = True) -> Any:
         """Of the slowest pipeline rank. No traffic is taken to hide behind compute."""
         layout, size = job.layout, job.dtype.itemsize
-        by_stage = []
-        for stage in stages:
-            parts: dict[str, Any] = {part: Counter() for part in PARTS}
-            for layer, count in Counter(self._layers(job, stage)).items():
-                for part, seconds in parts.items():
-                    seconds.update(_times(count, self.seconds[part, layer]))
-            for part, target in ("forward", stage.number + 1), ("backward", stage.number - 1):
-                if 0 <= target < len(stages):
-                    parts[part].update(self._send(job, stage, stages[target]))
-            if layout.zero == 3:  # Gathered twice, and reduced in float32, for each micro-batch.
-                for n, ranks in self._shards(job, [stage]):
-                    for part, each in ("forward", size), ("backward", size + 4):
-                        parts[part].update(traffic("all_gather", n * each, ranks, self.gpu))
-            if layout.zero == 3 or layout.schedule not in SPLIT_BACKWARD:
-                parts["backward"].update(parts["weights"])
-                parts["weights"] = Counter()
-            by_stage.append(parts)
-
+        by_stage = [self.stage_seconds(job, stages, stage) for stage in stages]
         by_rank = []
         for rank in range(layout.pp):
-            own, total = [stage for stage in stages if stage.rank == rank], Counter[str]()
+            own = [stage for stage in stages if stage.rank == rank]
+            total: Any = Counter()
             for stage in own:
                 for seconds in by_stage[stage.number].values():
                     total.update(_times(job.micro_batches, seconds))
@@ -177,11 +178,10 @@ class Profile:
                 each = {0: 8, 1: 4 + size, 3: 0}[layout.zero]
                 total.update(traffic("all_gather", n * each, ranks, self.gpu))
                 # AdamW reads four float32 values for each master, and writes three.
-                total["compute"] += (
-                    28 * n / (len(ranks) if layout.zero else 1) / self.gpu.bandwidth / 1e9
-                )  # type: ignore[assignment]
+                masters = n / (len(ranks) if layout.zero else 1)
+                total.update({"compute": 28 * masters / self.gpu.bandwidth / 1e9})
             by_rank.append(total)
-        slowest: Any = max(by_rank, key=Counter.total)
+        slowest = max(by_rank, key=Counter.total)
         sums = [{part: seconds.total() for part, seconds in parts.items()} for parts in by_stage]
         slowest["bubble"] = idle_seconds(layout, job.micro_batches, sums) if bubble else 0.0
         return slowest

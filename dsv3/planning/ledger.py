@@ -124,9 +124,8 @@ class Ledger(Watcher):
             backlog.add(partial(self._cut, layer))
 
     def saw(self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
-        if op.is_view or self.parts[-1].name.startswith(
-            "receive"
-        ):  # Those buffers are the stage's.
+        receiving = self.parts[-1].name.startswith("receive")  # Into the stage's own buffers.
+        if op.is_view or receiving:
             return
         given = {id(t.untyped_storage()) for t in tensors_in(*args, kwargs)}
         for tensor in tensors_in(result):

@@ -1,11 +1,12 @@
 """The order in which torch's schedules have a pipeline rank work, and how long it waits."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from dsv3.parallel.layout import Layout
-from dsv3.parallel.pipeline import SCHEDULES
+from dsv3.parallel.pipeline import SCHEDULES, SPLIT_BACKWARD
 from dsv3.torch_private import schedule_actions
 
 Action = tuple[str, int]  # A part of the work, and the stage. Micro-batches come in their order.
@@ -15,6 +16,15 @@ PARTS = {
     "BACKWARD_WEIGHT": ["weights"],
     "FULL_BACKWARD": ["backward", "weights"],
 }
+
+
+class Slot(NamedTuple):
+    rank: int
+    part: str
+    stage: int
+    micro_batch: int
+    start: float
+    end: float
 
 
 def actions(layout: Layout, micro_batches: int, rank: int) -> list[Action]:
@@ -32,14 +42,9 @@ def _actions(schedule: str, ranks: int, stages: int, count: int, rank: int) -> l
     ]
 
 
-def idle_seconds(layout: Layout, micro_batches: int, seconds: Sequence[dict[str, float]]) -> float:
-    """The bubble: how long the busiest rank waits, given each stage's `seconds` for each part."""
-    if layout.pp == 1:
-        return 0.0
-    # Once the pipeline is full, more micro-batches add work but no waiting.
-    count = min(micro_batches, 2 * layout.stages)
+def timeline(layout: Layout, count: int, seconds: Sequence[dict[str, float]]) -> Iterator[Slot]:
+    """Plays `count` micro-batches, given each stage's `seconds` for each part of the work."""
     queues = [actions(layout, count, rank)[::-1] for rank in range(layout.pp)]
-    busy = max(sum(seconds[stage][part] for part, stage in queue) for queue in queues)
     clocks, done = [0.0] * layout.pp, Counter[Action]()
     ends: dict[tuple[str, int, int], float] = {}
     while any(queues):
@@ -50,7 +55,24 @@ def idle_seconds(layout: Layout, micro_batches: int, seconds: Sequence[dict[str,
                 ready = ends.get((part, source, done[action])) if 0 <= source < len(seconds) else 0
                 if ready is None:
                     break
-                clocks[rank] = max(clocks[rank], ready) + seconds[stage][part]
-                ends[part, stage, done[action]] = clocks[rank]
+                start = max(clocks[rank], ready)
+                clocks[rank] = ends[part, stage, done[action]] = start + seconds[stage][part]
+                yield Slot(rank, part, stage, done[action], start, clocks[rank])
                 done[queue.pop()] += 1
-    return max(clocks) - busy
+
+
+def idle_seconds(layout: Layout, micro_batches: int, seconds: Sequence[dict[str, float]]) -> float:
+    """The bubble: how long the busiest rank waits."""
+    if layout.pp == 1:
+        return 0.0
+    busy, end = [0.0] * layout.pp, 0.0
+    # Once the pipeline is full, more micro-batches add work but no waiting.
+    for slot in timeline(layout, min(micro_batches, 2 * layout.stages), seconds):
+        busy[slot.rank] += seconds[slot.stage][slot.part]
+        end = max(end, slot.end)
+    return end - max(busy)
+
+
+def defers_weights(layout: Layout) -> bool:
+    """Whether weight gradients are work of their own, rather than a part of backward."""
+    return layout.pp > 1 and layout.schedule in SPLIT_BACKWARD and layout.zero != 3

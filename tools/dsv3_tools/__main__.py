@@ -4,7 +4,7 @@ import sys
 
 from dsv3.cli import main as cli
 
-TOOLS = ("layouts", "memory", "plan", "bench", "compile", "checkpoint")
+TOOLS = ("layouts", "memory", "plan", "bench", "compile", "checkpoint", "plot")
 
 
 def main(argv: list[str] | None = None) -> int:

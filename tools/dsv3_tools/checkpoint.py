@@ -1,11 +1,11 @@
 """Check a Hugging Face folder against its config, or convert one or a training checkpoint."""
 
 import argparse
-import json
 from collections import Counter
 from pathlib import Path
 
-from dsv3.files import printable
+from dsv3.cli import flags
+from dsv3.cli.output import print_json, say
 
 _DTYPES = {"bfloat16": "bfloat16", "fp8": "float8_e4m3fn", "float32": "float32"}
 _SHOWN_OF_A_KIND = 10
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=_DTYPES, default="bfloat16", help="of the target (default: bfloat16)"
     )
     for action in (audit, convert):
-        action.add_argument("--json", action="store_true", help="print one JSON document")
+        flags.add_json_flag(action)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,7 +47,7 @@ def _audit(args: argparse.Namespace) -> int:
         "problems": [problem._asdict() for problem in problems],
     }
     if args.json:
-        print(json.dumps(report))
+        print_json(report)
         return int(bool(problems))
     summary = "{tensors:,} tensors, {bytes:,} bytes in {files:,} file(s)".format(**report)
     lines = [f"{folder.path}: {summary}", *folder.notes]
@@ -57,7 +57,7 @@ def _audit(args: argparse.Namespace) -> int:
         if count > len(shown):
             lines.append(f"  and {count - len(shown):,} more, which --json lists")
     lines.append(f"It does {'not ' if problems else ''}match its config.")
-    print(printable("\n".join(lines)))
+    say("\n".join(lines))
     return int(bool(problems))
 
 
@@ -83,5 +83,5 @@ def _convert(args: argparse.Namespace) -> int:
     size = sum(spec.nbytes for spec in specs.values())
     report = {"target": str(target), "dtype": args.dtype, "tensors": len(specs), "bytes": size}
     text = "Wrote {tensors:,} tensors, {bytes:,} bytes of {dtype}, to {target}".format(**report)
-    print(json.dumps(report) if args.json else printable(text))
+    print_json(report) if args.json else say(text)
     return 0

@@ -10,6 +10,7 @@ from itertools import groupby
 from multiprocessing import get_context
 from typing import Any
 
+from dsv3.cli import flags
 from dsv3.cli.output import print_json, print_table, say
 from dsv3.config import Config
 from dsv3.errors import UsageError
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="(default: bfloat16)"
     )
     parser.add_argument("--fp8", action="store_true", help="only the FP8 kernels")
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    flags.add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:

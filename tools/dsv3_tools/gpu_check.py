@@ -82,11 +82,8 @@ def take(step: Step, out: Path, seconds: float) -> dict[str, Any]:
     paths += filter(None, [os.getenv("PYTHONPATH")])
     env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
     stdout = out / f"{step.name}.{'json' if '--json' in step.arguments else 'txt'}"
-    stderr, command, began = (
-        out / f"{step.name}.log",
-        [sys.executable, *step.arguments],
-        time.time(),
-    )
+    stderr = out / f"{step.name}.log"
+    command, began = [sys.executable, *step.arguments], time.time()
     with stdout.open("w") as results, stderr.open("w") as log:
         status = _within(seconds, command, stdout=results, stderr=log, cwd=ROOT, env=env)
     text, errors = (path.read_text(errors="replace") for path in (stdout, stderr))

@@ -1,9 +1,8 @@
 """Show one rank's linears, collectives and weights, at full size and without a GPU."""
 
 import os
-import re
 import warnings
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
@@ -24,7 +23,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_rank_flags(parser)
     add = parser.add_argument_group("report").add_argument
     add("--rank", type=flags.at_least(0), default=0, help="default: %(default)s")
-    add("--layers", type=_indices, help="indices, as in 3 or 0,3 or 3-5 (default: all the rank's)")
+    about = "indices, as in 3 or 0,3 or 3-5 (default: all the rank's)"
+    add("--layers", type=flags.layer_indices, help=about)
     phases = "forward", "backward", "inference"
     add("--phase", choices=phases, default="backward", help="default: backward, with all passes")
     add("--filter", metavar="NAME", help="only names that contain this; * matches anything")
@@ -103,13 +103,3 @@ def _live(args: Namespace) -> tuple["Job", "Report"]:
     if started > 1:
         dist.broadcast_object_list(reports, args.rank, parallel_of(model).mesh.cpu_group)
     return job, reports[0]
-
-
-def _indices(text: str) -> list[int]:
-    found: set[int] = set()
-    for part in text.split(","):
-        match = re.fullmatch(r"\s*([0-9]{1,5})(?:-([0-9]{1,5}))?\s*", part)
-        if not match or int(match[2] or match[1]) < int(match[1]):
-            raise ArgumentTypeError(f"{text!r} is not layer indices from 0, as in 3, 0,3 or 3-5")
-        found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return sorted(found)

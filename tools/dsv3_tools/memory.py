@@ -1,7 +1,7 @@
 """Show what training holds on each pipeline stage, and whether that fits a GPU."""
 
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dsv3.cli import flags
 from dsv3.cli.output import print_json, print_table, say
@@ -9,7 +9,10 @@ from dsv3.errors import UsageError
 from dsv3_tools import jobs
 from dsv3_tools.jobs import gib
 
-GROUPS = "parameters", "gradients", "master_weights", "optimizer_state", "activations", "temporary"
+if TYPE_CHECKING:
+    from dsv3.planning.rehearsal import Job
+
+GROUPS = "parameters", "gradients", "master_weights", "optimizer_state", "activations"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,13 +23,23 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    job, report = estimate(args)
+    if args.json:
+        print_json(report)
+    else:
+        say(f"{args.model} on {job.world_size} rank(s): {jobs.headline(job)}")
+        _print(report)
+    return 0
+
+
+def estimate(args: Namespace, advise: bool = True) -> tuple["Job", dict[str, Any]]:
     if args.skew > 1 and args.expert_counts:
         raise UsageError("--skew and --expert-counts both say how tokens are routed; give one.")
     gpu, job = jobs.gpu_from(args), jobs.job_from(args)
     from dsv3.planning import memory, search
 
     stages = list(memory.estimate(job.skewed(args.skew)))
-    fullest = max(stages, key=lambda row: row["peak_bytes"])
+    fullest = _fullest(stages)
     report: dict[str, Any] = memory.count_parameters(memory.meta_model(job.config))
     report |= {"world_size": job.world_size, **jobs.describe(job), "stages": stages}
     report |= {"peak_bytes": fullest["peak_bytes"]}
@@ -36,38 +49,29 @@ def run(args: Namespace) -> int:
         report |= {"usable_bytes": gpu.usable_bytes}
         report["fits"] = fullest["peak_bytes"] <= gpu.usable_bytes
         remedies = search.remedies(job, fullest, args.skew, args.etp)
-        found = [] if report["fits"] else sorted(remedies, key=lambda r: r[1])
+        found = sorted(remedies, key=lambda r: r[1]) if advise and not report["fits"] else []
         report["changes"] = [{"flags": text.split(), "peak_bytes": peak} for text, peak in found]
-    if args.json:
-        print_json(report)
-    else:
-        say(f"{args.model} on {job.world_size} rank(s): {jobs.headline(job)}")
-        _print(report, fullest)
-    return 0
+    return job, report
 
 
-def _print(report: dict[str, Any], fullest: dict[str, Any]) -> None:
+def _fullest(stages: list[dict[str, Any]]) -> dict[str, Any]:
+    return max(stages, key=lambda row: row["peak_bytes"])
+
+
+def _print(report: dict[str, Any]) -> None:
     from dsv3.planning.report import ranges
 
     say("{total_parameters:,} parameters, {active_parameters:,} active\n".format(**report))
+    fullest = _fullest(report["stages"])
     sizes = "static", "activation", "temporary", "pipeline_buffer", "peak"
-    header = (
-        "stage",
-        "layers",
-        "in flight",
-        "static",
-        "activations",
-        "temporary",
-        "pipeline",
-        "peak",
-    )
+    titles = "static", "activations", "temporary", "pipeline", "peak"
     rows = [
         [s["stage"], ranges(s["layers"]), s["in_flight"], *(gib(s[f"{x}_bytes"]) for x in sizes)]
         for s in report["stages"]
     ]
-    print_table(header, rows, right=2)
+    print_table(["stage", "layers", "in flight", *titles], rows, right=2)
     say("")
-    rows = [[x.replace("_", " "), *map(gib, fullest[x].values())] for x in GROUPS[:-1]]
+    rows = [[x.replace("_", " "), *map(gib, fullest[x].values())] for x in GROUPS]
     print_table([f"stage {fullest['stage']}, the fullest", "dense", "experts"], rows)
     temporary = (f"{x.replace('_', ' ')} {gib(size)}" for x, size in fullest["temporary"].items())
     say(f"Temporary: {', '.join(temporary)}. Each is at its own largest.\n")

@@ -17,7 +17,7 @@ from dsv3.model.rope import softmax_scale
 from dsv3.model.transformer import DeepseekV3
 from dsv3_tools.benchmarks import peers
 from dsv3_tools.benchmarks.cases import Case, Run, Setting, without_gradients
-from dsv3_tools.benchmarks.models import STEP_VOCABULARY, _built, _on_each_backend
+from dsv3_tools.benchmarks.models import STEP_VOCABULARY, built, on_each_backend
 
 STEPS, NEW_TOKENS = 20, 192
 
@@ -55,7 +55,7 @@ def generation(setting: Setting) -> Iterator[Case]:
 
     logits = model.lm_head.weight.new_empty(1, 1, model.config.vocab_size)
     with model.lm_head.register_forward_hook(lambda *call: logits.copy_(call[2])):
-        runs = _on_each_backend(setting, model, _our_steps(model, prompt, following, logits))
+        runs = on_each_backend(setting, model, _our_steps(model, prompt, following, logits))
         if theirs:  # `batched_mm` can't read a long prompt: it copies weights for every token.
             with torch.inference_mode():
                 cache = theirs[0][1](prompt, use_cache=True, logits_to_keep=1)[1]
@@ -72,7 +72,7 @@ def generation(setting: Setting) -> Iterator[Case]:
         with torch.inference_mode():
             return checked(peer.generate(prompt, max_new_tokens=count, use_cache=True))
 
-    runs = _on_each_backend(setting, model, lambda: checked(generate(model, prompt, count)))
+    runs = on_each_backend(setting, model, lambda: checked(generate(model, prompt, count)))
     runs |= {name: partial(call, peer) for name, peer in theirs[: len(settings)]}
     case = Case(f"whole call for {count} after {size}", runs, setting.dtype, long=prompt.is_cpu)
     if not exact:
@@ -96,7 +96,7 @@ def _model(setting: Setting) -> DeepseekV3:
     if setting.fp8:
         options = {key: getattr(setting, key) for key in ("device", "dtype", "backend", "seed")}
         return fresh_model(few, **options)
-    return _built(setting, few)
+    return built(setting, few)
 
 
 @torch.inference_mode()

@@ -47,13 +47,13 @@ def training_step(setting: Setting) -> Iterator[Case]:
         return trainer.forward_backward(tokens)["loss"], torch.tensor(trainer.step()["grad_norm"])
 
     name = f"1 layer, {model.config.n_routed_experts} experts, {vocabulary} words, {_size(setting)}"
-    runs = _on_each_backend(setting, model, step)
+    runs = on_each_backend(setting, model, step)
     yield Case(name, runs, setting.dtype, _flops(model, model.config, setting), routed=True)
 
 
 def cpu(setting: Setting) -> Iterator[Case]:
     """A whole model under a plain cross-entropy, beside transformers at each of its settings."""
-    model = _built(setting, replace(setting.config, num_nextn_predict_layers=0))
+    model = built(setting, replace(setting.config, num_nextn_predict_layers=0))
     tokens, notes = _tokens(setting, model.config.vocab_size), list[str]()
 
     def step(model: nn.Module) -> Sequence[Tensor]:
@@ -63,7 +63,7 @@ def cpu(setting: Setting) -> Iterator[Case]:
         gradients = torch.autograd.grad(loss, list(model.parameters()))
         return logits.detach(), gradients[0]  # The embedding's has been through every layer.
 
-    runs = _on_each_backend(setting, model, partial(step, model))
+    runs = on_each_backend(setting, model, partial(step, model))
     # `batched_mm` is left out: it copies an expert's weights for every token.
     settings = [*product(["sdpa", "eager"], ["grouped_mm"]), ("sdpa", "eager")]
     for name, theirs in peers.transformers_models(model, settings, notes).items():
@@ -81,10 +81,10 @@ def one_layer(setting: Setting, training: bool = False, **changes: Any) -> Deeps
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    return _built(setting, replace(setting.one_rank(), **alone | changes), training)
+    return built(setting, replace(setting.one_rank(), **alone | changes), training)
 
 
-def _built(setting: Setting, config: Config, training: bool = False) -> DeepseekV3:
+def built(setting: Setting, config: Config, training: bool = False) -> DeepseekV3:
     model = build(
         config,
         layout=Layout(compile=setting.compile),
@@ -114,18 +114,17 @@ def _part(setting: Setting, model: DeepseekV3, path: str) -> Case:
         everything = with_gradients(forward, [x.requires_grad_(), *module.parameters()], grad)
         return lambda: everything()[:2]  # Peers order and fuse their weights in other ways.
 
-    runs = _on_each_backend(setting, model, run(model, rotary_at(positions, c)))
+    runs = on_each_backend(setting, model, run(model, rotary_at(positions, c)))
     for name, theirs in peers.transformers_models(model, [("sdpa", "grouped_mm")], notes).items():
         rotary = theirs.model.rotary_emb(x, positions)
         runs[name] = run(theirs, position_embeddings=rotary, attention_mask=None)
     flops = _flops(model.get_submodule(f"model.layers.0{path}"), c, setting)
-    name = f"forward and backward, {_size(setting)}" + f", {c.n_routed_experts} experts" * (
-        not path
-    )
+    experts = "" if path else f", {c.n_routed_experts} experts"
+    name = f"forward and backward, {_size(setting)}{experts}"
     return Case(name, runs, setting.dtype, flops, routed=not path, notes=notes)
 
 
-def _on_each_backend(setting: Setting, model: DeepseekV3, run: Run) -> dict[str, Run]:
+def on_each_backend(setting: Setting, model: DeepseekV3, run: Run) -> dict[str, Run]:
     """One model serves all, since a GPU has room for only one. Only ours is compiled."""
     parts = [module for module in model.modules() if hasattr(module, "backend")]
 

@@ -39,9 +39,9 @@ def machine(device: str) -> dict[str, Any]:
 
 def read_saved(path: Path) -> tuple[str, dict[tuple, float]]:
     """The hardware of a saved run, and its times."""
-    saved = read_json(path)
+    saved = read_json(path.expanduser())
     try:
-        timed = [row for row in saved["results"] if row.get("median_ms")]
+        timed = [row for row in saved["results"] if 0 < (row.get("median_ms") or 0) < 1e12]
         return str(saved["hardware"]), {_key(row): float(row["median_ms"]) for row in timed}
     except (KeyError, TypeError, ValueError, AttributeError):
         raise file_error(path, "this is not the output of `dsv3 bench --json`.") from None
@@ -75,10 +75,8 @@ def show(document: dict[str, Any]) -> None:
     if document["peaks"]:
         say("ratio: its time over ours. spread: the quartiles' distance over the median.")
     for name, peak in document["peaks"].items():
-        rates = "{tflops:.3g} TFLOP/s in a dense matmul, {gb_per_s:.0f} GB/s in a copy".format(
-            **peak
-        )
-        say(f"Peak, as measured in this run ({name}): {rates}.")
+        rates = "{tflops:.3g} TFLOP/s in a dense matmul, {gb_per_s:.0f} GB/s in a copy"
+        say(f"Peak, as measured in this run ({name}): {rates.format(**peak)}.")
     for row in document["results"]:
         if "message" in row:
             say("{contender} failed in {suite} ({model}, {case}): {message}".format(**row))
