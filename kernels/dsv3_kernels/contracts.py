@@ -1,10 +1,13 @@
 """The types and the argument checks that a kernel and its twin share."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+FLOATS = torch.float32, torch.float16, torch.bfloat16  # What the kernels take.
 
 Sink = Callable[[Callable[[Tensor], None]], None]
 """Takes a weight's gradient in place of autograd.
@@ -31,14 +34,25 @@ def check_route(
     n_group: int,
     topk_group: int,
     scoring: str,
+    normalize: bool,
+    scale: float,
     group_score: str,
 ) -> None:
+    check_tensors(logits=logits)
     if logits.ndim != 2 or not logits.is_floating_point():
         raise ValueError(f"logits must be floats [tokens, experts], not {describe(logits)}")
     experts = logits.shape[1]
-    check_devices(logits, bias)
-    if bias is not None and bias.shape != (experts,):
-        raise ValueError(f"bias must be [{experts}], one for each expert, not {describe(bias)}")
+    if bias is not None:
+        check_tensors(logits=logits, bias=bias)
+        if bias.shape != (experts,):
+            raise ValueError(f"bias must be [{experts}], one for each expert, not {describe(bias)}")
+    for name, count in ("top_k", top_k), ("n_group", n_group), ("topk_group", topk_group):
+        if isinstance(count, bool) or not isinstance(count, (int, Integral, torch.SymInt)):
+            hint = "" if name == "top_k" else "; 1 means no groups"
+            raise TypeError(f"{name} must be an int, not {count!r}{hint}")
+    if not isinstance(scale, (float, Real, torch.SymFloat)):
+        raise TypeError(f"scale must be a number, not {scale!r}")
+    check_flag("normalize", normalize)
     if scoring not in ("sigmoid", "softmax"):
         raise ValueError(f"scoring must be 'sigmoid' or 'softmax', not {scoring!r}")
     if group_score not in ("top2", "max"):
@@ -53,26 +67,30 @@ def check_route(
 
 
 def check_grouped_mm(x: Tensor, w: Tensor, offsets: Tensor) -> None:
+    check_tensors(x=x, w=w, offsets=offsets)
     if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[2]:
         raise ValueError(f"need x [M, K] and w [E, N, K], not {describe(x)} and {describe(w)}")
-    if w.shape[0] == 0:
-        raise ValueError(f"w must hold at least one expert, not {describe(w)}")
-    check_devices(x, w, offsets)
     if x.dtype != w.dtype:
         raise ValueError(f"x is {x.dtype} and w is {w.dtype}; cast one to the other")
-    if offsets.dtype != torch.int32 or offsets.shape != w.shape[:1]:
+    check_offsets(offsets, w.shape[0])
+
+
+def check_offsets(offsets: Tensor, experts: int) -> None:
+    if experts == 0:
+        raise ValueError("There must be at least one expert, with its end row in offsets")
+    if offsets.dtype != torch.int32 or offsets.shape != (experts,):
         raise ValueError(
-            f"offsets must be int32 [{w.shape[0]}], each expert's end row, not {describe(offsets)}"
+            f"offsets must be int32 [{experts}], each expert's end row, not {describe(offsets)}"
         )
 
 
 def check_experts(
     x: Tensor, weights: Tensor, ids: Tensor, gate: Tensor, up: Tensor, down: Tensor
 ) -> None:
+    check_tensors(x=x, weights=weights, ids=ids, gate=gate, up=up, down=down)
     if x.ndim != 2 or ids.ndim != 2 or weights.shape != ids.shape or ids.shape[0] != x.shape[0]:
         got = ", ".join([describe(t) for t in (x, weights, ids)])
         raise ValueError(f"need x [T, D], weights [T, K] and ids [T, K], not {got}")
-    check_devices(x, weights, ids, gate, up, down)
     fits = gate.ndim == 3 and gate.shape[2] == x.shape[1] and gate.shape == up.shape
     if not (
         fits and down.shape == gate.mT.shape and x.dtype == gate.dtype == up.dtype == down.dtype
@@ -95,12 +113,22 @@ def check_attend_latent(q: Tensor, cache: Tensor, positions: Tensor, latent: int
         raise ValueError(f"latent={latent} must be from 1 to the cache's width of {q.shape[3]}")
 
 
-def check_devices(first: Tensor, *others: Tensor | None) -> None:
-    for x in others:
-        if not (x is None or isinstance(x, Tensor)):
-            raise TypeError(f"need a tensor on {first.device}, not a {type(x).__name__}")
-        if x is not None and x.device != first.device:
-            raise ValueError(f"Move the tensors to one device: got {first.device} and {x.device}")
+def check_tensors(**tensors: Any) -> None:
+    """That they are dense tensors, on one device."""
+    first = next(iter(tensors))
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, not a {type(x).__name__}")
+        if x.layout != torch.strided:
+            raise ValueError(f"{name} must be a dense tensor, not {x.layout}")
+        if x.device != tensors[first].device:
+            got = f"{first} is on {tensors[first].device} and {name} on {x.device}"
+            raise ValueError(f"Move the tensors to one device: {got}")
+
+
+def check_flag(name: str, value: bool) -> None:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
 def describe(x: Tensor) -> str:

@@ -33,7 +33,7 @@ def route(
     `n_group` groups may be chosen from; a group scores the sum of its best two, or with
     `group_score="max"` its best. Ties go to the lower index. Differentiable in `logits`.
     """
-    check_route(logits, bias, top_k, n_group, topk_group, scoring, group_score)
+    check_route(logits, bias, top_k, n_group, topk_group, scoring, normalize, scale, group_score)
     check_floats(logits)
     bias = None if bias is None else bias.detach().contiguous()
     softmax, top2 = scoring == "softmax", group_score == "top2"

@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from dsv3_kernels import interpreter, tuning
+from dsv3_kernels.contracts import FLOATS
 
 Choice = TypeVar("Choice")
 INTERPRETED = triton.knobs.runtime.interpret
@@ -136,7 +137,7 @@ def custom_op(name: str, mutates: tuple[str, ...] = ()) -> Callable[[Callable], 
 
 def check_floats(*tensors: Tensor) -> None:
     for x in tensors:
-        if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        if x.dtype not in FLOATS:
             raise ValueError(f"This kernel takes float32, float16 or bfloat16, not {x.dtype}")
         # A custom op drops the tangent, which torch.func.jvp then reports as zero.
         if not torch.compiler.is_compiling() and unpack_dual(x).tangent is not None:

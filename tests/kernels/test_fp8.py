@@ -227,8 +227,21 @@ def test_mistakes_are_named():
         ("with offsets", lambda: ops.grouped_mm_fp8(x, w)),
         ("offsets must be", lambda: ops.grouped_mm_fp8(x, w, ends([4]))),
         ("w's scales", lambda: ops.grouped_mm_fp8(x, (w[0], w[1][..., :1]), ends([1, 3]))),
+        ("x must be .values", lambda: ops.grouped_mm_fp8(None, w, ends([1, 3]))),
+        ("one expert", lambda: ops.grouped_mm_fp8(x, [t[:0] for t in w], ends([1])[:0])),
+        ("one device", lambda: ops.grouped_mm_fp8(x, w, ends([1, 3]).to("meta"))),
+        ("out_dtype", lambda: ops.grouped_mm_fp8(x, w, ends([1, 3]), out_dtype="bfloat16")),
     ):
         with pytest.raises(ValueError, match=words):
+            call()
+    for name, call in (
+        ("x", lambda: ops.quantize_fp8([1.0])),
+        ("power_of_two", lambda: ops.quantize_fp8(randn(4, 4), power_of_two="no")),
+        ("offsets", lambda: ops.quantize_fp8(randn(4, 4), COLUMNS, offsets=[4])),
+        ("offsets", lambda: ops.grouped_mm_fp8(x, w, [1, 4])),
+        ("x_scales", lambda: ops.grouped_mm_fp8((x.values, 1.0), w, ends([1, 3]))),
+    ):
+        with pytest.raises(TypeError, match=f"^{name} must be"):
             call()
     with pinned(Target(80)), pytest.raises(ValueError, match=r"sm_89 or later.* is sm_80"):
         ops.quantize_fp8(randn(4, 4))

@@ -138,6 +138,10 @@ def test_mistakes_are_named():
         "one device": (x, w, offsets.to("meta")),
         "one expert": (x, w[:0], offsets[:0]),
         "not a list": (x, w, [2, 6]),
+        "offsets must be a tensor": (x, w, None),
+        "w must be a tensor": (x, list(w), offsets),
+        "x must be a tensor": (x.cpu().numpy(), w, offsets),
+        "x must be a dense": (x.to_sparse(), w, offsets),
     }.items():
         with pytest.raises((ValueError, TypeError), match=message):
             ops.grouped_mm(*arguments)

@@ -1,5 +1,6 @@
 from math import inf, nan
 
+import numpy as np
 import pytest
 import torch
 
@@ -87,3 +88,22 @@ def test_no_tokens(module):
 def test_a_bad_option_is_refused_by_name(module, mistake):
     with pytest.raises(ValueError, match=next(iter(mistake))):
         module.route(randn(2, 8), None, **{"top_k": 2} | mistake)
+
+
+@both
+def test_an_argument_of_the_wrong_type_is_refused_by_name(module):
+    good = {"logits": randn(2, 8), "bias": None, "top_k": 2}
+    for name, wrong in [
+        ("logits", np.zeros((2, 8))),
+        ("bias", [0.0] * 8),
+        ("top_k", 2.0),
+        ("top_k", True),
+        ("n_group", None),
+        ("topk_group", None),
+        ("normalize", "no"),
+        ("scale", None),
+        ("scale", torch.ones((), requires_grad=True)),  # The kernel would drop its gradient.
+    ]:
+        with pytest.raises(TypeError, match=f"^{name} must be"):
+            module.route(**good | {name: wrong})
+    assert module.route(**good | {"top_k": np.int64(3), "scale": 2})[1].shape == (2, 3)

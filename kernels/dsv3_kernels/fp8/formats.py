@@ -1,4 +1,4 @@
-"""What the FP8 kernels and their twins share: the layout of each result, and the checks.
+"""What the FP8 kernels and their twins share: the layout of each result.
 
 A number is its e4m3 value times the float32 scale of its tile. There are three tilings:
 
@@ -15,8 +15,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from dsv3_kernels.contracts import check_devices, describe
 
 E4M3 = torch.float8_e4m3fn
 TILE = 128
@@ -74,48 +72,3 @@ def empty_weight_grad(
 
 def row_count(x: Tensor, index: Tensor | None) -> int:
     return (x if index is None else index).shape[0]
-
-
-def check_quantize(x: Tensor, tile: tuple[int, int], offsets: Tensor | None) -> None:
-    if tile not in (ROWS, COLUMNS, BLOCKS):
-        raise ValueError(f"tile must be {ROWS}, {COLUMNS} or {BLOCKS}, not {tile!r}")
-    if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise ValueError(f"x must be float32, float16 or bfloat16, not {describe(x)}")
-    if x.ndim < (1 if tile == ROWS else 2) or (tile == COLUMNS and x.ndim > 2):
-        raise ValueError(f"Tiles of {tile} need a matrix, not {describe(x)}")
-    if offsets is not None:
-        if tile != COLUMNS:
-            raise ValueError(f"Only tiles of {COLUMNS} could straddle groups; leave out offsets")
-        _check_offsets(offsets, max(offsets.numel(), 1))
-        check_devices(x, offsets)
-
-
-def check_grouped_mm(x: Pair, w: Pair, offsets: Tensor | None, dtype: torch.dtype) -> None:
-    for name, pair in ("x", x), ("w", w):
-        if isinstance(pair, Tensor) or len(pair) != 2:
-            raise ValueError(f"{name} must be (values, scales), as quantize_fp8 gives them")
-    (a, a_scales), (b, b_scales) = x, w
-    fits = a.ndim == 2 and b.ndim == (2 if offsets is None else 3) and a.shape[1] == b.shape[-1]
-    if not (fits and a.dtype == b.dtype == E4M3):
-        raise ValueError(
-            "need float8_e4m3fn x [M, K], and w [E, N, K] with offsets or [N, K] without, "
-            f"not {describe(a)} and {describe(b)}"
-        )
-    for name, scales, shape in (
-        ("x", a_scales, [a.shape[0], tiles(a.shape[1])]),
-        ("w", b_scales, [*b.shape[:-2], *map(tiles, b.shape[-2:])]),
-    ):
-        if scales.dtype != torch.float32 or list(scales.shape) != shape:
-            raise ValueError(f"{name}'s scales must be float32 {shape}, not {describe(scales)}")
-    if offsets is not None:
-        _check_offsets(offsets, b.shape[0])
-    check_devices(a, a_scales, b, b_scales, offsets)
-    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise ValueError(f"out_dtype must be float32, float16 or bfloat16, not {dtype}")
-
-
-def _check_offsets(offsets: Tensor, groups: int) -> None:
-    if offsets.dtype != torch.int32 or offsets.shape != (groups,):
-        raise ValueError(
-            f"offsets must be int32 [{groups}], each expert's end row, not {describe(offsets)}"
-        )

@@ -22,7 +22,7 @@ def route(
     group_score: str = "top2",
 ) -> tuple[Tensor, Tensor]:
     """logits [T, E] -> float32 weights [T, K] and int64 experts [T, K], best first."""
-    check_route(logits, bias, top_k, n_group, topk_group, scoring, group_score)
+    check_route(logits, bias, top_k, n_group, topk_group, scoring, normalize, scale, group_score)
     scores = widen(logits).sigmoid() if scoring == "sigmoid" else widen(logits).softmax(-1)
     # The bias steers the choice and stays out of the weights.
     merit = scores.detach() if bias is None else scores.detach() + bias.detach()
