@@ -113,11 +113,12 @@ def text_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, after its number."""
     number, rest = 0, ""
     for chunk in text_chunks(path):
-        *lines, rest = (rest + chunk).split("\n")
-        for line in lines:
-            number += 1
+        *ended, begun = chunk.split("\n")
+        for part in ended:
+            number, line, rest = number + 1, rest + part, ""
             if line.strip():
                 yield number, line
+        rest += begun
         if len(rest) > MAX_CHARACTERS:
             cause = f"longer than the limit of {MAX_CHARACTERS:,} characters. Split it."
             raise file_error(path, cause, number + 1)

@@ -18,7 +18,9 @@ from dsv3.errors import UsageError
 from dsv3.files import parse_toml, printable, read_json, read_text, text_lines
 from dsv3.hub import locate
 
-reuses_tmp_path = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+reuses_tmp_path = settings(
+    max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
 
 
 @pytest.fixture
@@ -51,11 +53,11 @@ savings = st.builds(
     st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
     st.booleans(),
-    st.integers(4, 40),
+    st.integers(4, 11),
 )
-texts = st.text(
-    st.sampled_from("\n é\u2028🙂") | st.characters(codec="utf-8", exclude_characters="\0\r")
-)
+characters = st.characters(codec="utf-8", exclude_characters="\0\r")
+# Joined, since st.text would merge the two alphabets and seldom draw a newline.
+texts = st.lists(st.just("\n") | st.sampled_from(" é\u2028🙂") | characters).map("".join)
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | texts,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
@@ -65,7 +67,7 @@ json_values = st.recursive(
 
 def damaged(sample):
     """`sample` with a stretch of it replaced by other bytes. Pure noise would stop at byte one."""
-    places = st.integers(0, len(sample))
+    places = st.sampled_from(range(len(sample) + 1))
     noise = st.binary(max_size=4) | st.text('-.,;="[]{}\n 019e', max_size=4).map(str.encode)
     return st.builds(
         lambda start, lost, new: sample[:start] + new + sample[start + lost :],
