@@ -61,19 +61,20 @@ def _convert_step(
     config = folder.config
     table = names.stored_tensors(config)
 
-    @lru_cache(maxsize=1)
     def rows(name: str, shape: tuple[int, ...], first: int, count: int) -> Tensor:
         part = torch.empty(min(count, shape[0] - first), *shape[1:], device="cpu")
         with folder.reading():
             folder.reader.fill([Piece(name, part, shape, (first, *[0] * len(shape[1:])), True)])
         return part
 
+    experts = lru_cache(maxsize=1)(rows)  # Small experts share a chunk, which is read whole.
+
     def read(name: str) -> Tensor:
         source, expert, shape, _ = table[name]
         if expert is None:
-            return rows.__wrapped__(source, shape, 0, shape[0])
-        count = max(CHUNK_ELEMENTS // math.prod(shape), 1)  # Small experts share a chunk.
-        stack = rows(source, (config.n_routed_experts, *shape), expert - expert % count, count)
+            return rows(source, shape, 0, shape[0])
+        count = max(CHUNK_ELEMENTS // math.prod(shape), 1)
+        stack = experts(source, (config.n_routed_experts, *shape), expert - expert % count, count)
         return stack[expert % count]
 
     return export(config, read, read_companions(path), target, dtype, progress)

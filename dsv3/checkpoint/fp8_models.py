@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from dsv3.checkpoint import names
 from dsv3.checkpoint.block_scales import BLOCK, FP8, quantise, scale_shape
 from dsv3.checkpoint.folder import Folder
-from dsv3.checkpoint.gathering import local_parts
-from dsv3.checkpoint.names import SCALE, Stored
+from dsv3.checkpoint.names import SCALE, Stored, local_parts
 from dsv3.checkpoint.tensor_files import DTYPES, Box
 from dsv3.config import Config
 from dsv3.files import file_error
@@ -51,11 +50,11 @@ def folder_types(config: Config, source: Folder, places: Mapping[str, str]) -> T
         if not (names.is_quantised(name) or name.endswith("eh_proj.weight")):
             raise _refusal(source, f"{place} is quantised, and is not a projection")
         types[name + SCALE] = DTYPES[scales.dtype]
-    by_module: dict[str, tuple] = {}
+    by_module: dict[str, torch.dtype | None] = {}
     for name, stored in names.stored_tensors(config).items():
         if stored.expert is not None:
             module, kind = stored.source.rpartition(".")[0], types.get(name + SCALE)
-            if by_module.setdefault(module, (kind,)) != (kind,):
+            if by_module.setdefault(module, kind) != kind:
                 raise _refusal(source, f"the weights of {module} are not all quantised alike")
     return types if FP8 in types.values() else types | usual_types(config)
 
@@ -103,9 +102,9 @@ def read_from(
     values, scales, first = source.weights[places[name]]
     if scales is None:
         return _quantised(source.read(places[name]), box)
-    rows, top = source.table[places[name]].shape[0], first // BLOCK[0]
+    top, (bands, _) = first // BLOCK[0], scale_shape(source.table[places[name]].shape)
     own = slice(first + box[0].start, first + box[0].stop), box[1]
-    return values.read(own), scales.read((slice(top, top - (-rows // BLOCK[0])),))
+    return values.read(own), scales.read((slice(top, top + bands),))
 
 
 def _quantised(weight: Tensor, box: Box) -> tuple[Tensor, Tensor]:

@@ -2,73 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dsv3.checkpoint.names import EMBEDDING, Stored, expert_name
+from dsv3.checkpoint.names import EMBEDDING, Stored, local_parts, split_experts
+from dsv3.checkpoint.ranks import Ranks
 from dsv3.checkpoint.tensor_files import Box, Spec
 from dsv3.checkpoint.writing import stored_dtype
 from dsv3.errors import UsageError
-from dsv3.parallel.pieces import Piece, pieces
-from dsv3.parallel.state import parallel_of
+from dsv3.parallel.pieces import pieces
 
 
 class Part(NamedTuple):
     rank: int
     box: Box
-
-
-class Ranks:
-    """The ranks that hold a model. A plain model is alone, even under torchrun."""
-
-    def __init__(self, model: nn.Module, purpose: str = "host") -> None:
-        parallel = parallel_of(model)
-        self.group = parallel.mesh.host_group(purpose) if parallel.distributed else None
-        self.rank = dist.get_rank(self.group) if self.group else 0
-        self.size = dist.get_world_size(self.group) if self.group else 1
-
-    def gather(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.group:
-            dist.all_gather_object(values, value, self.group)
-        return values
-
-    def together(self, step: Callable[[], Any], first_only: bool = False) -> Any:
-        """Runs `step` and waits for all. If it fails on any rank, all raise the first's error."""
-        result = failure = None
-        try:
-            if self.rank == 0 or not first_only:
-                result = step()
-        except UsageError as error:
-            failure = error
-        for first in filter(None, self.gather(failure)):
-            raise first
-        return result
-
-
-def span(piece: Piece) -> Box:
-    return tuple(slice(a, a + n) for a, n in zip(piece.offset, piece.tensor.shape, strict=True))
-
-
-def split_experts(name: str, box: Box) -> dict[str, Box]:
-    """The folder's tensors that a box of the model's tensor `name` touches, and its box of each."""
-    if ".experts." not in name:
-        return {name: box}
-    return {expert_name(name, expert): box[1:] for expert in range(box[0].start, box[0].stop)}
-
-
-def local_parts(piece: Piece) -> Iterator[tuple[str, Box, Tensor]]:
-    """A piece by the folder's names. The tensors are views of it."""
-    if piece.tensor.numel():
-        views = piece.tensor if ".experts." in piece.name else [piece.tensor]
-        for (name, box), view in zip(
-            split_experts(piece.name, span(piece)).items(), views, strict=True
-        ):
-            yield name, box, view
 
 
 class Gathering:
@@ -87,7 +38,7 @@ class Gathering:
         owned = [piece for piece in pieces(model) if piece.owner and piece.tensor.numel()]
         self.local = {name: view for piece in owned for name, _, view in local_parts(piece)}
         self.parts: dict[str, list[Part]] = defaultdict(list)
-        held = ranks.gather([(piece.name, span(piece), piece.tensor.dtype) for piece in owned])
+        held = ranks.gather([(piece.name, piece.box, piece.tensor.dtype) for piece in owned])
         for rank, spans in enumerate(held):
             for source, whole, _ in spans:
                 for name, box in split_experts(source, whole).items():
@@ -95,14 +46,10 @@ class Gathering:
         self.sources = {name: s.source if s.optional else name for name, s in table.items()}
         self._check(table)
         dtypes = {source: dtype or own for spans in held for source, _, own in spans}
-        self.specs = {
-            name: Spec(
-                fixed.get(self.sources[name])
-                or stored_dtype(name, dtypes.get(s.source, dtypes[EMBEDDING])),
-                s.shape,
-            )
-            for name, s in table.items()
-        }
+        self.specs = {}
+        for name, stored in table.items():
+            usual = stored_dtype(name, dtypes.get(stored.source, dtypes[EMBEDDING]))
+            self.specs[name] = Spec(fixed.get(self.sources[name], usual), stored.shape)
         # Tensors that must travel go first, so that no rank waits while another writes its own.
         order = sorted(table, key=lambda name: len(self.parts[self.sources[name]]) < 2)
         self.writers, load = {}, [0] * ranks.size
@@ -139,7 +86,7 @@ class Gathering:
     def _check(self, table: dict[str, Stored]) -> None:
         """A model that was altered after it was built must not be saved with holes."""
         fix = "Only a model that still matches its config can be saved."
-        for name in sorted(self.parts.keys() - table.keys()):
+        if name := min(self.parts.keys() - table.keys(), default=""):
             raise UsageError(f"The model has {name}, for which its config has no place. {fix}")
         for name, stored in table.items():
             boxes = [part.box for part in self.parts[self.sources[name]]]

@@ -12,7 +12,8 @@ from dsv3.checkpoint import fp8_models, names, writing
 from dsv3.checkpoint.block_scales import BLOCK, FP8, quantization_config
 from dsv3.checkpoint.companions import companions_of, remember_companions, with_tokenizer
 from dsv3.checkpoint.folder import Folder
-from dsv3.checkpoint.gathering import Gathering, Ranks, local_parts
+from dsv3.checkpoint.gathering import Gathering
+from dsv3.checkpoint.ranks import Ranks
 from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.files import file_error, printable
@@ -168,5 +169,5 @@ def _fill(model: DeepseekV3, source: Folder, places: dict[str, str]) -> None:
     fp8_models.fill_fp8(model, partial(fp8_models.read_from, source, places))
     for piece in pieces(model):
         if piece.tensor.dtype != FP8 and not piece.name.endswith(names.SCALE):
-            for name, box, view in local_parts(piece):
+            for name, box, view in names.local_parts(piece):
                 view.copy_(source.read(places[name], box))

@@ -1,15 +1,20 @@
 """The table of tensor names: what a Hugging Face folder stores, and where the model keeps it."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from dsv3.checkpoint.tensor_files import Box
 from dsv3.config import Config
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.pieces import SCALE as SCALE
+from dsv3.parallel.pieces import Piece
+from dsv3.parallel.state import EMBEDDING as EMBEDDING
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+HEAD = "lm_head.weight"
 ROUTING_BIAS = ".e_score_correction_bias"
 
 
@@ -34,12 +39,10 @@ def stored_tensors(config: Config) -> dict[str, Stored]:
             continue
         for expert in range(shape[0]):
             table[expert_name(name, expert)] = Stored(name, expert, shape[1:])
-    head = table[EMBEDDING if config.tie_word_embeddings else HEAD]
+    head = EMBEDDING if config.tie_word_embeddings else HEAD
     for layer in prediction_layers(config):
-        table[f"model.layers.{layer}.embed_tokens.weight"] = table[EMBEDDING]._replace(
-            optional=True
-        )
-        table[f"model.layers.{layer}.shared_head.head.weight"] = head._replace(optional=True)
+        for copy, original in ("embed_tokens", EMBEDDING), ("shared_head.head", head):
+            table[f"model.layers.{layer}.{copy}.weight"] = table[original]._replace(optional=True)
     if not config.n_shared_experts:  # transformers gives such a model shared experts of width 0.
         narrow = 0, config.hidden_size
         for layer in model.routers():
@@ -52,6 +55,21 @@ def stored_tensors(config: Config) -> dict[str, Stored]:
 def expert_name(stack: str, expert: int) -> str:
     module, _, projection = stack.removesuffix(SCALE).rpartition(".")
     return f"{module}.{expert}.{projection}.weight{SCALE * stack.endswith(SCALE)}"
+
+
+def split_experts(name: str, box: Box) -> dict[str, Box]:
+    """The folder's tensors that a box of the model's tensor `name` touches, and its box of each."""
+    if ".experts." not in name:
+        return {name: box}
+    return {expert_name(name, expert): box[1:] for expert in range(box[0].start, box[0].stop)}
+
+
+def local_parts(piece: Piece) -> Iterator[tuple[str, Box, Tensor]]:
+    """A piece by the folder's names. The tensors are views of it."""
+    if piece.tensor.numel():
+        boxes = split_experts(piece.name, piece.box)
+        views = piece.tensor if ".experts." in piece.name else [piece.tensor]
+        yield from zip(boxes, boxes.values(), views, strict=True)
 
 
 def fused_place(stored: Stored) -> tuple[str, int, int]:

@@ -11,13 +11,12 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
 from dsv3.checkpoint import chunks
 from dsv3.checkpoint.companions import remember_companions
-from dsv3.checkpoint.gathering import Ranks
+from dsv3.checkpoint.ranks import Ranks
 from dsv3.checkpoint.step_folder import (
     DamagedError,
     Position,
@@ -82,8 +81,7 @@ class Series:
         def rename() -> None:
             for path in step_folders(self.folder):
                 if int(path.name.removeprefix("step-")) > step:
-                    names = (f"damaged-{path.name}{f'.{n}' * bool(n)}" for n in count())
-                    path.rename(next(p for p in map(path.with_name, names) if not p.exists()))
+                    path.rename(_unused(path.with_name(f"damaged-{path.name}")))
 
         self._on_rank_zero(rename)
 
@@ -145,9 +143,7 @@ class Series:
         try:
             with self._writing():
                 written = chunks.write(self.partial, own, self.ranks.group)
-            sums = {
-                name: sum_ for part in self.ranks.gather(written) for name, sum_ in part.items()
-            }
+            sums = {name: s for found in self.ranks.gather(written) for name, s in found.items()}
             self._on_rank_zero(publish)
         finally:
             if self.ranks.rank == 0:
@@ -158,19 +154,31 @@ class Series:
             shutil.rmtree(path, ignore_errors=True)
 
     def _on_rank_zero(self, step: Callable[[], None]) -> None:
-        self.ranks.together(self._writing()(step), first_only=True)
+        def write() -> None:
+            with self._writing():
+                step()
+
+        self.ranks.together(write, first_only=True)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            whole = step_folders(self.folder)
-            then = (
-                f"--resume goes on from {whole[0].name}, which is whole" if whole else "start again"
-            )
+            then = "start again"
+            if whole := step_folders(self.folder):
+                then = f"--resume goes on from {whole[0].name}, which is whole"
             raise file_error(
                 self.folder,
                 f"a checkpoint cannot be written: {error.strerror or error}. Make room or lift "
                 f"the limit; then {then}.",
             ) from None
+
+
+def _unused(path: Path) -> Path:
+    """The first of NAME, NAME.1, NAME.2, ... that does not exist."""
+    name, number = path.name, 0
+    while path.exists():
+        number += 1
+        path = path.with_name(f"{name}.{number}")
+    return path

@@ -124,8 +124,8 @@ def seal(
     companions: Mapping[str, bytes],
 ) -> None:
     """Adds all else to the files in `sums`, which the ranks wrote."""
-    for name in sums.keys() - {path.name for path in folder.iterdir()}:
-        cause = f"rank 0 cannot see {name}. Give --out a folder that all machines share."
+    if unseen := sums.keys() - {path.name for path in folder.iterdir()}:
+        cause = f"rank 0 cannot see {min(unseen)}. Give --out a folder that all machines share."
         raise file_error(folder.parent, cause)
     # state.json is listed last, so that a list that is cut short lacks it.
     documents = {CONFIG: config.to_dict(), STATE: {"format": FORMAT, **position._asdict()}}

@@ -90,10 +90,10 @@ def read_header(path: Path) -> dict[str, Entry]:
 
 def _entry(path: Path, name: str, item: Any, base: int) -> Entry:
     match item:
-        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, end]} if len(
-            shape
-        ) <= 8 and all(type(n) is int and n >= 0 for n in (*shape, start, end)):
-            if dtype not in DTYPES or end - start == Spec(DTYPES[dtype], tuple(shape)).nbytes:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [start, end]}:
+            sane = len(shape) <= 8 and all(type(n) is int and n >= 0 for n in (*shape, start, end))
+            known = DTYPES.get(dtype)  # Another type is refused later, by the tensor's name.
+            if sane and (not known or end - start == Spec(known, tuple(shape)).nbytes):
                 return Entry(path, dtype, tuple(shape), base + start, base + end)
     raise file_error(path, f"its header is damaged at {brief(name)}. Download it again.")
 

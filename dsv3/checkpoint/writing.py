@@ -5,7 +5,6 @@ give way, and config.json, without which nothing loads a folder, is the last fil
 """
 
 import json
-import os
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
@@ -20,6 +19,7 @@ from torch import Tensor
 from dsv3.checkpoint.companions import is_tokenizer_file
 from dsv3.checkpoint.folder import INDEX, SINGLE_FILE
 from dsv3.checkpoint.names import ROUTING_BIAS
+from dsv3.checkpoint.step_folder import write_durably
 from dsv3.checkpoint.tensor_files import Spec, write_file
 from dsv3.config import Config
 from dsv3.config_json import OWN_MODEL_TYPE
@@ -66,8 +66,9 @@ def config_document(
     """config.json for unquantised weights of `dtype`, with the companion `files` beside it."""
     document = config.to_dict()
     document.pop("quantization_config", None)
-    for key in {"torch_dtype"} | ({"dtype"} & document.keys()):
-        document[key] = str(dtype).removeprefix("torch.")
+    document["torch_dtype"] = str(dtype).removeprefix("torch.")
+    if "dtype" in document:  # As newer versions of transformers call it.
+        document["dtype"] = document["torch_dtype"]
     classes = document.get("auto_map")
     if isinstance(classes, dict):
         modules = {str(name).partition(".")[0] for name in classes.values()}
@@ -123,10 +124,8 @@ def describe(
         documents[INDEX] = {"metadata": {"total_size": size}, "weight_map": places}
     texts = {n: json.dumps(d, indent=2, sort_keys=True) + "\n" for n, d in documents.items()}
     for name, data in ({n: text.encode() for n, text in texts.items()} | dict(companions)).items():
-        with _writing_to(target), (target / STAGING / name).open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        with _writing_to(target):
+            write_durably(target / STAGING / name, data)
 
 
 def publish(target: Path) -> None:

@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dsv3.errors import UsageError
+from dsv3.errors import require
 from dsv3.files import file_error, read_text
 from dsv3.tokenizer import optional_object, tokenizer_settings
 
@@ -60,11 +60,7 @@ def _template(folder: Path, settings: Mapping[str, Any]) -> tuple[Path, str]:
 
 def _sandbox() -> Any:
     """With the options and the helpers that transformers gives its templates."""
-    try:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-    except ImportError:
-        raise UsageError("A chat template needs jinja2. Run `pip install 'dsv3[hub]'`.") from None
-    sandbox = ImmutableSandboxedEnvironment(
+    sandbox = require("jinja2.sandbox", "hub", "A chat template").ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)

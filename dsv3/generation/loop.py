@@ -76,13 +76,13 @@ def complete(
 
     # The DTensors are unwrapped once, not in each call of each module.
     with on_local_weights(model.modules()), _uncompiled(model):
-        rows = prompts or [[0]]
+        rows = prompts or [[0]]  # A rank serves its experts only from within a call of its own.
         batch = Batch(model, rows, max(size, 1), options.sampling, keys, options.speculate)
         own = list(chunks([len(row) for row in rows], options.chunk))
         calls = most(len(own))
         for chunk in own:
             batch.prefill(chunk)
-        for _ in range(calls - len(own)):
+        for _ in range(calls - len(own)):  # The peers' prompts have more chunks.
             Batch(model, [[0]], 1, speculate=options.speculate).prefill(Chunk(slice(1), 0, 1))
         take(batch.pending[:, :1].tolist())
 

@@ -32,7 +32,9 @@ class Layout:
     def __post_init__(self) -> None:
         for name in ("pp", "dp", "cp", "tp", "ep", "etp"):
             value = getattr(self, name)
-            if (type(value) is not int or value < 1) and (value, name) not in _OPTIONAL:
+            if value is None and name in ("dp", "etp"):
+                continue
+            if type(value) is not int or value < 1:
                 raise UsageError(f"{name} must be a whole number from 1 up, not {value!r}.")
         for name, known in ("zero", ZERO_STAGES), ("schedule", SCHEDULES), ("recompute", RECOMPUTE):
             if getattr(self, name) not in known:
@@ -52,9 +54,11 @@ class Layout:
 
     @property
     def stages(self) -> int:
-        if self.split:
-            return len(self.split)
-        return self.pp * SCHEDULES[self.schedule] if self.pp > 1 else 1
+        return len(self.split) if self.split else self.pp * self._usual_stages_a_rank
+
+    @property
+    def _usual_stages_a_rank(self) -> int:
+        return SCHEDULES[self.schedule] if self.pp > 1 else 1
 
     @property
     def sequence_multiple(self) -> int:
@@ -97,7 +101,7 @@ class Layout:
                 )
 
     def _check_stages(self, config: Config) -> None:
-        layers, each = config.num_hidden_layers, SCHEDULES[self.schedule] if self.pp > 1 else 1
+        layers, each = config.num_hidden_layers, self._usual_stages_a_rank
         if self.split is None:
             if self.stages > layers:
                 raise UsageError(
@@ -105,10 +109,12 @@ class Layout:
                     f"has {layers} layers; use pp={max(1, layers // each)} or less."
                 )
             return
-        looped = self.pp > 1 and self.schedule in ("interleaved", "zero-bubble")
         count = len(self.split)
-        if count % self.pp or not count if looped else count != self.pp * each:
-            wanted = f"a multiple of {self.pp}" if looped else self.pp * each
+        if self.pp > 1 and self.schedule in ("interleaved", "zero-bubble"):
+            fits, wanted = count > 0 and count % self.pp == 0, f"a multiple of {self.pp}"
+        else:
+            fits, wanted = count == self.pp * each, str(self.pp * each)
+        if not fits:
             raise UsageError(
                 f"split has {count} stages, but pp={self.pp} with {self.schedule} needs {wanted}."
             )
@@ -124,7 +130,8 @@ class Layout:
             return micro_batches >= 1
         if self.schedule in ("1f1b", "dualpipev"):
             return micro_batches >= self.stages
-        return micro_batches >= self.pp and micro_batches % (micro_batches // self.pp) == 0
+        rounds = micro_batches // self.pp  # torch's looped schedules need them equally long.
+        return rounds > 0 and micro_batches % rounds == 0
 
     def micro_batch_size(self, sequences: int, wanted: int | None = None) -> int:
         """How many of a rank's `sequences` go through at once: `wanted`, or as many as can."""
@@ -137,16 +144,14 @@ class Layout:
                 f"{least * (self.dp or 1)} ({least} for each)."
             )
         if wanted is not None and wanted not in sizes:
-            why = "does not divide" if wanted < 1 or sequences % wanted else None
-            why = why or f"leaves {self.schedule} on pp={self.pp} too few micro-batches of"
+            why = f"leaves {self.schedule} on pp={self.pp} too few micro-batches of"
+            if wanted < 1 or sequences % wanted:
+                why = "does not divide"
             raise UsageError(
                 f"A micro-batch size of {wanted} {why} the {sequences} sequences of each "
                 f"data-parallel rank; use {_listed(sizes)}."
             )
         return wanted or sizes[-1]
-
-
-_OPTIONAL = ((None, "dp"), (None, "etp"))
 
 
 def _factors(number: int) -> list[int]:

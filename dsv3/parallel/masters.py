@@ -8,7 +8,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from dsv3.backends.sinks import attach_sink
 from dsv3.errors import UsageError
@@ -36,6 +36,9 @@ class Masters:
             for name, p in model.named_parameters()
             if p.requires_grad
         ]
+        # Beside uneven shards, each `tp` rank sums a repeated gradient in another order.
+        uneven = any(_cut_unevenly(m.parameter, parallel.layout.tp) for m in self.all)
+        self.drifting = [m for m in self.all if uneven and parallel.repeated(m.parameter)]
 
     @property
     def pending(self) -> bool:
@@ -58,18 +61,9 @@ class Masters:
             master.values.grad = local(master.parameter.grad).detach()
         for master, axis in copied:
             dist.all_reduce(master.values.grad, group=axis.group)
-        self._equalize_repeated()
-
-    def _equalize_repeated(self) -> None:
-        """Beside uneven shards, each `tp` rank sums a repeated gradient in another order."""
         tp = self.parallel.mesh["tp"]
-        cut = [(m.parameter, m.parameter.placements[-1]) for m in self.all]  # type: ignore[attr-defined]
-        if any(
-            place.is_shard() and p.ndim == 2 and p.shape[place.dim] % tp.size for p, place in cut
-        ):
-            for master in self.all:
-                if self.parallel.repeated(master.parameter):
-                    dist.broadcast(master.gradient, tp.ranks[0], tp.group)
+        for master in self.drifting:
+            dist.broadcast(master.gradient, tp.ranks[0], tp.group)
 
     def layer_finished(self, layer: int) -> None:
         """Backward has passed through this layer for the last time in the step."""
@@ -159,6 +153,12 @@ class BucketedMasters(Masters):
             bucket.start_publishing()
         for bucket in self.buckets.values():
             bucket.wait()
+
+
+def _cut_unevenly(weight: Tensor, tp: int) -> bool:
+    """Whether the `tp` ranks' shards of a dense matrix differ in size."""
+    place = weight.placements[-1] if isinstance(weight, DTensor) else None
+    return isinstance(place, Shard) and weight.ndim == 2 and weight.shape[place.dim] % tp != 0
 
 
 def _show(p: nn.Parameter, gradient: Tensor) -> None:

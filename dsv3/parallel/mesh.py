@@ -8,6 +8,7 @@ Neighbouring ranks share a node, so the dimensions with the most traffic are the
 
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from dsv3.parallel.backlog import Backlog
 from dsv3.parallel.layout import Layout
 from dsv3.torch_private import default_timeout
+
+T = TypeVar("T")
 
 DENSE, EXPERT = ("pp", "dp", "cp", "tp"), ("pp", "edp", "ep", "etp")
 # Joint dimensions: the copies of a dense weight, a whole stage, and the ranks that swap tokens.
@@ -39,30 +42,16 @@ class Axis:
 
 
 class Mesh:
-    """`mesh["tp"]` is an `Axis`; `dense` and `expert` are the DeviceMeshes of the weights.
-
-    Beside the dimensions there are "world", and "ends": the first and the last `pp` rank.
-    """
+    """`mesh["tp"]` is an `Axis`; `dense` and `expert` are the DeviceMeshes of the weights."""
 
     def __init__(self, layout: Layout, device_type: str) -> None:
         self.distributed = layout.least_world_size > 1
         self.rank = dist.get_rank() if self.distributed else 0
         self.backlog = Backlog()
-        world = torch.arange(layout.least_world_size, device="cpu")
-        dense = world.view(layout.pp, -1, layout.cp, layout.tp)
-        expert = world.view(layout.pp, -1, layout.ep, layout.expert_tp)
-        lines = {"world": [world.tolist()]}
-        for name in (*DENSE, *EXPERT[1:], *JOINT):
-            along = name.split("_")
-            grid, dims = (dense, DENSE) if along[0] in DENSE else (expert, EXPERT)
-            across = " ".join(dim for dim in dims if dim not in along)
-            pattern = f"{' '.join(dims)} -> ({across}) ({' '.join(along)})"
-            lines[name] = rearrange(grid, pattern).tolist()
-        lines["ends"] = [sorted({line[0], line[-1]}) for line in lines["pp"]]
-        lines["ends"] += [[rank] for line in lines["pp"] for rank in line[1:-1]]
-        self.axes = {name: self._axis(name, members) for name, members in lines.items()}
+        self.axes = {name: self._axis(name, lines) for name, lines in all_lines(layout).items()}
         self.alone = Axis("alone", (self.rank,), 0, None, self.backlog)
         if self.distributed:
+            dense, expert = _grids(layout)
             self.dense = self._device_mesh(device_type, dense.flatten(1, 2), ("pp", "dp_cp", "tp"))
             self.expert = self._device_mesh(device_type, expert, EXPERT)
             self.cpu_group = self.host_group("host")
@@ -74,6 +63,13 @@ class Mesh:
         """All ranks, over Gloo. A thread that talks beside the training needs its own group."""
         backend = "fake" if dist.get_backend() == "fake" else "gloo"
         return _group(dist.group.WORLD, purpose, (self["world"].ranks,), backend)
+
+    def from_all(self, own: T, group: dist.ProcessGroup | None = None) -> list[T]:
+        """Every rank's `own`, by rank. `group` is a `host_group`, by default `cpu_group`."""
+        found = [own] * self["world"].size
+        if self.distributed:
+            dist.all_gather_object(found, own, group or self.cpu_group)
+        return found
 
     def _axis(self, name: str, lines: list[list[int]]) -> Axis:
         own = next(line for line in lines if self.rank in line)
@@ -89,12 +85,32 @@ class Mesh:
             return DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=names)
 
 
+def all_lines(layout: Layout) -> dict[str, list[list[int]]]:
+    """The groups of ranks along each dimension, "world", and "ends": the first and last of `pp`."""
+    dense, expert = _grids(layout)
+    lines = {"world": [dense.flatten().tolist()]}
+    for name in (*DENSE, *EXPERT[1:], *JOINT):
+        along = name.split("_")
+        grid, dims = (dense, DENSE) if along[0] in DENSE else (expert, EXPERT)
+        across = " ".join(dim for dim in dims if dim not in along)
+        pattern = f"{' '.join(dims)} -> ({across}) ({' '.join(along)})"
+        lines[name] = rearrange(grid, pattern).tolist()
+    lines["ends"] = [sorted({line[0], line[-1]}) for line in lines["pp"]]
+    lines["ends"] += [[rank] for line in lines["pp"] for rank in line[1:-1]]
+    return lines
+
+
+def _grids(layout: Layout) -> tuple[torch.Tensor, torch.Tensor]:
+    world = torch.arange(layout.least_world_size, device="cpu")
+    dense = world.view(layout.pp, -1, layout.cp, layout.tp)
+    return dense, world.view(layout.pp, -1, layout.ep, layout.expert_tp)
+
+
 @lru_cache(maxsize=1024)
 def _group(
     world: object, name: str, lines: tuple[tuple[int, ...], ...], backend: str | None
 ) -> dist.ProcessGroup:
     """Made once for each `world`, by all its ranks together: NCCL never frees a communicator."""
     members = [list(line) for line in lines]
-    return dist.new_subgroups_by_enumeration(members, default_timeout(), backend, group_desc=name)[
-        0
-    ]
+    own, _ = dist.new_subgroups_by_enumeration(members, default_timeout(), backend, group_desc=name)
+    return own

@@ -20,27 +20,33 @@ class Piece(NamedTuple):
     offset: tuple[int, ...]
     owner: bool  # True on exactly one of the ranks that hold this same box.
 
+    @property
+    def box(self) -> tuple[slice, ...]:
+        """Where `tensor` lies in the whole."""
+        pairs = zip(self.offset, self.tensor.shape, strict=True)
+        return tuple(slice(start, start + size) for start, size in pairs)
+
 
 def pieces(model: nn.Module) -> list[Piece]:
     """This rank's part of each parameter, routing bias and FP8 weight's scales."""
     parallel, found = parallel_of(model), dict[str, Piece]()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        owner = parallel.owns(name, tensor)
-        found[name] = Piece(name, local(tensor).detach(), tensor.shape, offset_of(tensor), owner)
-        if name.endswith(SCALE):  # Of this rank's matrices, whole.
-            _, _, shape, offset, owner = found[name.removesuffix(SCALE)]
-            place = (*shape[:-2], *tensor.shape[-2:]), (*offset[:-2], 0, 0)
-            found[name] = Piece(name, tensor, *place, owner and not any(offset[-2:]))
+        shape, offset, owner = tuple(tensor.shape), offset_of(tensor), parallel.owns(name, tensor)
+        if name.endswith(SCALE):  # All the scales of each matrix that this rank has any of.
+            weight = found[name.removesuffix(SCALE)]
+            shape, offset = (*weight.shape[:-2], *shape[-2:]), (*weight.offset[:-2], 0, 0)
+            owner = weight.owner and not any(weight.offset[-2:])
+        found[name] = Piece(name, local(tensor).detach(), shape, offset, owner)
     return list(found.values())
 
 
 def offset_of(tensor: Tensor) -> tuple[int, ...]:
     if not isinstance(tensor, DTensor):
         return (0,) * tensor.ndim
-    return tuple(s.start for s in box(tensor.shape, tensor.device_mesh, tensor.placements))
+    return tuple(s.start for s in own_box(tensor.shape, tensor.device_mesh, tensor.placements))
 
 
-def box(shape: torch.Size, mesh: DeviceMesh, placements: tuple[Placement, ...]) -> list[slice]:
+def own_box(shape: torch.Size, mesh: DeviceMesh, placements: tuple[Placement, ...]) -> list[slice]:
     """As `torch.chunk` cuts: the last shards may be short or empty."""
     spans = [slice(0, size) for size in shape]
     # From the innermost dimension out, because ZeRO-3 cuts what `tp` and `ep` have left.
@@ -56,7 +62,7 @@ def box(shape: torch.Size, mesh: DeviceMesh, placements: tuple[Placement, ...]) 
 def distribute(weight: Tensor, mesh: DeviceMesh, *placements: Placement) -> nn.Parameter:
     """Keep this rank's box of a weight that all ranks hold; with no placements, all of it."""
     placements = placements or (Replicate(),) * mesh.ndim
-    part = weight.detach()[tuple(box(weight.shape, mesh, placements))]
+    part = weight.detach()[tuple(own_box(weight.shape, mesh, placements))]
     part = part.clone(memory_format=torch.contiguous_format)
     stride = torch.empty_like(weight, device="meta", memory_format=torch.contiguous_format).stride()
     sharded = DTensor.from_local(part, mesh, placements, shape=weight.shape, stride=stride)

@@ -1,19 +1,20 @@
 """Taking the reference's steps under a layout, and judging the differences."""
 
 import hashlib
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from dsv3.errors import NotFiniteError
-from dsv3.parallel.pieces import Piece, pieces
+from dsv3.parallel.mesh import Mesh
+from dsv3.parallel.pieces import pieces
 from dsv3.parallel.state import compute_dtype, parallel_of
 from dsv3.training.trainer import Trainer
-from dsv3.verification.diagnosis import Finding, examine
+from dsv3.verification.diagnosis import examine
 from dsv3.verification.probe import Probe, worst
 from dsv3.verification.reference import Reference
 
@@ -48,21 +49,20 @@ class Check:
 
 def compare(trainer: Trainer, reference: Reference) -> list[Check]:
     """All ranks call this, and all get the same list."""
-    model = trainer.model
+    model, parallel = trainer.model, parallel_of(trainer.model)
     limits = LIMITS[compute_dtype(model)]
     if trainer.fp8:
-        fine = compute_dtype(model) == torch.float32 and parallel_of(model).layout.cp == 1
+        fine = compute_dtype(model) == torch.float32 and parallel.layout.cp == 1
         limits = FP8_LIMITS if fine else COARSE_FP8_LIMITS
     checks = _masters(trainer, "weight", reference.weights, 1e-6)
     for number, step in enumerate(reference.steps, 1):
         probe, suffix = Probe(trainer, step), f" (step {number})" * (len(reference.steps) > 1)
+        tokens = step.tokens.chunk(trainer.data_ranks)[trainer.data_rank]
         with probe.attached():
-            losses = trainer.forward_backward(
-                step.tokens.chunk(trainer.data_ranks)[trainer.data_rank]
-            )
+            losses = trainer.forward_backward(tokens)
         # Later steps start from weights that differ by rounding, which Adam magnifies.
         if number == 1:
-            checks += _forward(probe, trainer, limits)
+            checks += _forward(probe, limits)
             checks += _masters(trainer, "gradient", reference.gradients, limits.tensor)
         numbers = {name: loss.item() for name, loss in losses.items()}
         try:
@@ -73,14 +73,11 @@ def compare(trainer: Trainer, reference: Reference) -> list[Check]:
             value, expected = numbers[name], step.numbers[name]
             error = abs(value - expected) / (abs(expected) or 1)
             checks.append(Check("number", name + suffix, error, limits.number, "", value, expected))
-        own = [
-            (bias - step.biases[name]).abs().max().item() for name, bias in model.named_buffers()
-        ]
-        errors = [error for errors in _from_all(trainer, own) for error in errors]
-        checks.append(Check("bias", "routing bias" + suffix, worst(errors), 0))
-    unequal = _unequal(
-        trainer, {(p.name, p.offset, p.tensor.shape): p.tensor for p in pieces(model)}
-    )
+        own = [(b - step.biases[name]).abs().max().item() for name, b in model.named_buffers()]
+        error = worst(parallel.mesh.from_all(worst(own)))
+        checks.append(Check("bias", "routing bias" + suffix, error, 0))
+    held = {(p.name, p.offset, p.tensor.shape): p.tensor for p in pieces(model)}
+    unequal = _unequal(held, parallel.mesh)
     for name in unequal or ["all weights"]:
         fault = "its copies differ after the update" if unequal else ""
         checks.append(Check("replicas", name, float(bool(unequal)), 0, fault))
@@ -96,8 +93,8 @@ def first_fault(checks: list[Check]) -> Check | None:
     return failed[0] if failed else None
 
 
-def _forward(probe: Probe, trainer: Trainer, limits: Limits) -> list[Check]:
-    ranks = _from_all(trainer, (probe.output_errors, probe.flips))
+def _forward(probe: Probe, limits: Limits) -> list[Check]:
+    ranks = probe.parallel.mesh.from_all((probe.output_errors, probe.flips))
     checks = []
     for name in probe.step.outputs:
         error = worst([errors[name] for errors, _ in ranks if name in errors])
@@ -115,45 +112,29 @@ def _masters(trainer: Trainer, kind: str, expected: dict[str, Tensor], limit: fl
     for master in trainer._masters.all:
         name, whole = master.name, expected[master.name]
         got = master.values.detach() if kind == "weight" else master.gradient
-        part = _box_of(whole, boxes[name])
+        part = whole[boxes[name].box]
         if got.shape != part.shape:
             part = part.flatten()[master.start : master.start + len(got)]
         own[name] = examine(name, got, part, whole, limit, parallel)
         held[name, boxes[name].offset, master.start, got.shape] = got
-    ranks, unequal, checks = _from_all(trainer, own), _unequal(trainer, held), []
+    ranks, unequal, checks = parallel.mesh.from_all(own), _unequal(held, parallel.mesh), []
     for name in expected:
         if findings := [found[name] for found in ranks if name in found]:
-            finding: Finding = max(findings, key=lambda f: (f.error != f.error, f.error))
-            fault = finding.fault
+            error, fault = max(findings, key=lambda f: (math.isnan(f.error), f.error))
             if fault.startswith("wrong values") and kind == "gradient" and name in unequal:
                 fault = "ranks that share it have only their own part: a missing reduction"
-            checks.append(Check(kind, name, finding.error, limit, fault))
+            checks.append(Check(kind, name, error, limit, fault))
     return checks
 
 
-def _box_of(whole: Tensor, piece: Piece) -> Tensor:
-    return whole[
-        tuple(slice(at, at + n) for at, n in zip(piece.offset, piece.tensor.shape, strict=True))
-    ]
-
-
-def _unequal(trainer: Trainer, held: dict[Any, Tensor]) -> list[str]:
+def _unequal(held: dict[Any, Tensor], mesh: Mesh) -> list[str]:
     """The names under whose key, which starts with the name, ranks hold different bits."""
-    bits = {
-        key: t.flatten().view(torch.uint8).cpu().numpy() for key, t in held.items() if t.numel()
-    }
     digests = defaultdict(set)
-    for found in _from_all(
-        trainer, {key: hashlib.sha256(b.data).digest() for key, b in bits.items()}
-    ):
+    for found in mesh.from_all({key: _digest(t) for key, t in held.items() if t.numel()}):
         for key, digest in found.items():
             digests[key].add(digest)
     return list(dict.fromkeys(key[0] for key, seen in digests.items() if len(seen) > 1))
 
 
-def _from_all(trainer: Trainer, own: Any) -> list[Any]:
-    mesh = parallel_of(trainer.model).mesh
-    found = [own] * mesh["world"].size
-    if mesh.distributed:
-        dist.all_gather_object(found, own, mesh.cpu_group)
-    return found
+def _digest(tensor: Tensor) -> bytes:
+    return hashlib.sha256(tensor.flatten().view(torch.uint8).cpu().numpy().data).digest()

@@ -1,5 +1,6 @@
 """Following a sharded model through a step of the reference: its outputs, and its routing."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -66,9 +67,8 @@ class Probe:
         experts = self._micro_batches(recorded.experts, len(own.experts))[number]
         flipped = (own.experts.sort().values != experts.sort().values).any(-1, keepdim=True)
         self.flips[layer, number] = int(flipped.sum()), flipped.numel()
-        scores = (
-            own.logits.sigmoid() if config.scoring_func == "sigmoid" else own.logits.softmax(-1)
-        )
+        sigmoid = config.scoring_func == "sigmoid"
+        scores = own.logits.sigmoid() if sigmoid else own.logits.softmax(-1)
         weights = scores.gather(-1, experts)
         if config.norm_topk_prob:
             weights = weights / weights.sum(-1, keepdim=True)
@@ -78,4 +78,4 @@ class Probe:
 
 def worst(errors: list[float]) -> float:
     """The largest, where NaN is larger than any number."""
-    return max(errors, key=lambda error: (error != error, error), default=0.0)
+    return max(errors, key=lambda error: (math.isnan(error), error), default=0.0)

@@ -53,9 +53,8 @@ def record(model: DeepseekV3, batches: list[Tensor], fp8: bool = False) -> Refer
         router.register_forward_hook(partial(note_routing, layer))
     for tokens in batches:
         reference.steps.append(step := Step(tokens))
-        step.numbers = {
-            name: loss.item() for name, loss in trainer.forward_backward(tokens).items()
-        }
+        losses = trainer.forward_backward(tokens)
+        step.numbers = {name: loss.item() for name, loss in losses.items()}
         if not reference.gradients:
             unique = {names[id(p)]: p.grad for p in used}
             reference.gradients = {n: g.clone() for n, g in unique.items() if g is not None}

@@ -4,25 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from dsv3 import Config, DeepseekV3
+from dsv3 import DeepseekV3
+from tests.checkpoint import folders
 
-SMALL = Config(
-    vocab_size=67,
-    hidden_size=36,
-    intermediate_size=44,
-    moe_intermediate_size=20,
-    num_hidden_layers=2,
-    n_routed_experts=8,
-    num_experts_per_tok=2,
-    n_group=2,
-    topk_group=1,
-    q_lora_rank=12,
-    kv_lora_rank=10,
-    qk_nope_head_dim=6,
-    qk_rope_head_dim=4,
-    v_head_dim=8,
-    initializer_range=0.3,
-)
+SMALL = replace(folders.SMALL, initializer_range=0.3)
 PROMPTS = [[5, 9, 2, 44, 17, 3, 60, 21, 8], [7], [30, 31, 32, 1]]
 
 

@@ -51,12 +51,6 @@ def mesh_for(**degrees):
     return Mesh(Layout(**degrees).resolve(4, Config()), "cpu")
 
 
-def box_of(whole, piece):
-    return whole[
-        tuple(slice(a, a + n) for a, n in zip(piece.offset, piece.tensor.shape, strict=True))
-    ]
-
-
 @on_four_ranks
 def collectives_take_strided_inputs_and_gradients():
     axis, generator = mesh_for(tp=4)["tp"], torch.Generator().manual_seed(0)
@@ -140,7 +134,7 @@ def ranks_seeded_differently_get_rank_zeros_weights():
         with torch.device(device):
             model = DeepseekV3(Config(**AWKWARD), seed=dist.get_rank())
         parallelize(model, Layout(tp=2, ep=2, zero=3), device="cpu")
-        assert all(torch.equal(p.tensor, box_of(whole[p.name], p)) for p in pieces(model))
+        assert all(torch.equal(p.tensor, whole[p.name][p.box]) for p in pieces(model))
 
 
 @on_four_ranks
@@ -164,7 +158,7 @@ def a_users_optimizer_and_repeated_passes_work_under_each_zero_stage():
     whole = two_passes(awkward_model()).state_dict()
     for zero in (0, 1, 3):
         for piece in pieces(two_passes(awkward_model("torch", Layout(pp=2, zero=zero)))):
-            torch.testing.assert_close(piece.tensor, box_of(whole[piece.name], piece))
+            torch.testing.assert_close(piece.tensor, whole[piece.name][piece.box])
 
 
 @on_four_ranks
@@ -223,11 +217,11 @@ def the_members_of_each_group_issue_the_same_collectives():
             trainer.forward_backward(share(trainer))
             trainer.step()
             trainer.evaluate(share(trainer))
-        own, everyone = defaultdict(list), [None] * 4
+        own = defaultdict(list)
         for e in spy.events:
             if e.dim and e.op not in ("send", "recv_"):  # All-to-all's rows differ by design.
                 own[e.dim, e.ranks].append((e.op, e.dtype, e.shape["all_to_all" in e.op :]))
-        dist.all_gather_object(everyone, dict(own))
+        everyone = trainer.model.parallel.mesh.from_all(dict(own))
         assert len(own) > 2
         assert all(everyone[r][group] == own[group] for group in own for r in group[1])
 
