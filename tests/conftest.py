@@ -22,3 +22,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def short_run(tmp_path_factory):
+    """The folder of a finished run of three steps. Tests must not change it."""
+    from dsv3_tools.__main__ import main
+
+    out = tmp_path_factory.mktemp("short")
+    flags = "--steps 3 --batch-size 4 --seq-len 16 --device cpu --backend eager --out"
+    assert main(["train", *flags.split(), str(out)]) == 0
+    return out

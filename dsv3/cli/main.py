@@ -37,6 +37,7 @@ class Parser(argparse.ArgumentParser):
             self.error(
                 f"{command} has no flag {brief(word)}.{suggestion(word.lower(), self.flags)}"
             )
+        vars(parsed).setdefault("innermost", self)
         return parsed, unknown
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:
@@ -87,8 +88,10 @@ def parse(
     if not args.command:  # argparse's own check would come first, and hide a misspelt flag.
         parser.error(f"Give a command: {', '.join(commands)}.")
     if getattr(args, "config", None):
-        options = _flags_from(args.config, choices.choices[args.command], args)
-        args = parser.parse_args([argv[0], *options, *argv[1:]])
+        words = len(args.innermost.prog.split()) - len(program.split())  # Two in `plot memory`.
+        options = _flags_from(args.config, args.innermost, args)
+        args = parser.parse_args([*argv[:words], *options, *argv[words:]])
+    del args.innermost
     return args
 
 

@@ -2,9 +2,11 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from dsv3.errors import UsageError
 
 T = TypeVar("T")
+POLL_SECONDS = 0.1
 
 
 def world_size() -> int:
@@ -47,15 +50,36 @@ def join(device: torch.device | str, timeout: timedelta | None = None) -> torch.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # One machine needs no network.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         meeting: dict[str, Any] = {}
-        # torchrun's store outlives a restart, with the dead ranks' addresses in it. Only on one
-        # machine do all ranks count restarts alike.
-        if one_machine and (attempt := int(os.getenv("TORCHELASTIC_RESTART_COUNT", "0"))):
+        if os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True":
             wait = timeout or dist.default_pg_timeout
             store, rank, size = next(dist.rendezvous("env://", timeout=wait))
-            store = dist.PrefixStore(f"attempt-{attempt}", store)
+            store = dist.PrefixStore(this_attempt(store, rank, size, wait), store)
             meeting = {"store": store, "rank": rank, "world_size": size}
         dist.init_process_group(backend, timeout=timeout, **meeting)
     return device
+
+
+def this_attempt(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
+    """A name that the living ranks share, and that no earlier attempt has used.
+
+    torchrun's store outlives a restart, with the dead ranks' addresses in it, and each machine
+    counts restarts in its own way. So rank 0 calls a roll, and closes it once all have answered.
+    """
+    if rank == 0:
+        store.set("dsv3/roll", name := f"dsv3/{uuid4()}")
+        store.wait([f"{name}/{other}" for other in range(1, size)])
+        store.set(f"{name}/closed", "")
+        return name
+    deadline, answered = time.monotonic() + timeout.total_seconds(), None
+    while time.monotonic() < deadline:
+        name = store.get("dsv3/roll").decode()
+        if not store.check([f"{name}/closed"]):
+            store.set(f"{name}/{rank}", "")
+            answered = name
+        elif name == answered:
+            return name
+        time.sleep(POLL_SECONDS)
+    raise dist.DistStoreError(f"Timed out after {timeout}, waiting for all {size} ranks to start.")
 
 
 def on_rank_zero(function: Callable[[], T]) -> T:

@@ -104,6 +104,8 @@ class Hollow(Watcher):
         if op_name(op) == "aten::_grouped_mm":  # torch's rule knows bfloat16 only.
             a, b, offsets = args[:3]
             return a.new_empty(*(offsets.shape if b.ndim == 2 else ()), len(a), b.shape[-1])
+        if op_name(op) == "aten::addmm" and "out" in kwargs:  # torch 2.11's lacks `out_dtype`.
+            return kwargs["out"]
         if "c10d" in op.namespace or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         if known := _answer_to(op, _signature(args), _signature(tuple(kwargs.items()))):

@@ -47,7 +47,7 @@ class Ranges:
 
     @contextmanager
     def following(self, trainer: Trainer) -> Iterator[None]:
-        backlog, run = parallel_of(trainer.model).mesh.backlog, Objective.__call__
+        backlog, run = trainer._parallel.mesh.backlog, Objective.__call__
 
         def micro_batch(objective: Objective, stage: Stage, number: int, h: Any) -> Any:
             self._enter(f"stage {stage.number}, micro-batch {number}")

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -34,10 +34,8 @@ def _rank(rank, count, store, out):
 
 
 def _start(count, out):
-    store, fork = (
-        Path(tempfile.mkdtemp(dir=out.parent), "store"),
-        multiprocessing.get_context("fork"),
-    )
+    store = Path(tempfile.mkdtemp(dir=out.parent), "store")
+    fork = multiprocessing.get_context("fork")
     processes = [fork.Process(target=_rank, args=(r, count, str(store), out)) for r in range(count)]
     for process in processes:
         process.start()
@@ -92,35 +90,52 @@ def test_every_sigkill_resumes_to_the_same_weights(out, count):
 
 
 @contextmanager
-def torchrun(out, *more, restarts=0):
-    """Gives the launcher, once the run has a new checkpoint."""
-    command = ranks.torchrun(2, *flags(out, "--zero=1", "--steps=24", "--save-every=4", *more))
-    command.insert(command.index("--master-addr"), f"--max-restarts={restarts}")
+def torchrun(out, *more, restarts=0, nodes=1):
+    """Gives each node's launcher, once the run has a new checkpoint. There are two ranks in all."""
+    job = flags(out, "--zero=1", "--steps=24", "--save-every=4", *more)
+    meet = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{ranks.free_port()}"]
+    meet += ["--local-addr=127.0.0.1", f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *meet, f"--max-restarts={restarts}"]
     before = set(out.glob("checkpoints/step-*"))
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=ranks.environment(), **pipes) as launcher:
-        try:
-            while launcher.poll() is None and set(out.glob("checkpoints/step-*")) <= before:
-                time.sleep(0.01)
-            yield launcher
-        finally:
-            launcher.terminate()
+    with ExitStack() as stack:
+        log = stack.enter_context(out.with_suffix(".log").open("w"))
+        options = {"stdout": log, "stderr": log, "env": ranks.environment()}
+        launchers = []
+        for _ in range(nodes):
+            launchers.append(subprocess.Popen([*command, "-m", "dsv3.run", *job], **options))
+            stack.enter_context(launchers[-1])
+            stack.callback(launchers[-1].terminate)
+        while launchers[0].poll() is None and set(out.glob("checkpoints/step-*")) <= before:
+            time.sleep(0.01)
+        yield launchers
+
+
+def ranks_of(launchers):
+    lists = (Path(f"/proc/{p.pid}/task/{p.pid}/children").read_text() for p in launchers)
+    return [int(pid) for children in lists for pid in children.split()]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
-def test_torchrun_saves_on_a_signal_and_restarts_a_killed_rank(out):
-    with torchrun(out) as launcher:
-        launcher.send_signal(signal.SIGINT)
-        output = launcher.communicate(timeout=300)[0]
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_torchrun_saves_on_a_signal_and_restarts_a_killed_rank(out, nodes):
+    log = out.with_suffix(".log")
+    with torchrun(out) as (launcher,):
+        launcher.send_signal(signal.SIGINT if nodes == 1 else signal.SIGTERM)
+        launcher.wait(300)
     step = metrics(out)[-1]["step"]
-    assert f"Stopped, and saved step {step}" in output and f"step-{step}" in checkpoints(out)
-    with torchrun(out, "--resume", "--timeout=60", restarts=1) as launcher:
-        children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
-        os.kill(int(children[-1]), signal.SIGKILL)
-        output = launcher.communicate(timeout=300)[0]
-    assert launcher.returncode == 0 and output.count("Resuming from") == 2, output
-    with torchrun(out.with_name("unbroken")) as launcher:
-        assert launcher.communicate(timeout=300) and launcher.returncode == 0
+    assert f"Stopped, and saved step {step}" in log.read_text()
+    assert f"step-{step}" in checkpoints(out)
+    with torchrun(out, "--resume", restarts=2, nodes=nodes) as launchers:
+        other, victim = ranks_of(launchers)
+        os.kill(victim, signal.SIGKILL)
+        killed = time.monotonic()
+        while Path(f"/proc/{other}").exists():
+            time.sleep(0.01)
+        print(f"The other rank ended {time.monotonic() - killed:.1f} s after the kill.")
+        assert [launcher.wait(600) for launcher in launchers] == [0] * nodes, log.read_text()
+    assert log.read_text().count("Resuming from") == 2
+    with torchrun(out.with_name("unbroken")) as (launcher,):
+        assert launcher.wait(300) == 0
     assert_same_run(out, out.with_name("unbroken"), 24)
 
 

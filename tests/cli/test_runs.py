@@ -27,26 +27,19 @@ def train(*flags):
     return main("dsv3", RANK_COMMANDS, ["train", *map(str, flags)])
 
 
-@pytest.fixture(scope="module")
-def one_rank(tmp_path_factory):
-    out = tmp_path_factory.mktemp("run")
-    assert train(*SHORT, "--backend", "eager", "--out", out) == 0
-    return out
-
-
-def test_the_kernels_on_two_ranks_follow_one_eager_rank(one_rank, tmp_path):
+def test_the_kernels_on_two_ranks_follow_one_eager_rank(short_run, tmp_path):
     flags = ["--ep", 2, "--backend", "triton", "--micro-batch-size", 1, "--out", tmp_path]
     done = run(torchrun(2, *SHORT, *flags), TRITON_INTERPRET="0")
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("backend triton (interpreted)") == done.stdout.count("step 3/3") == 1
     assert "\x1b" not in done.stdout
-    assert curve(tmp_path) == pytest.approx(curve(one_rank), rel=1e-4)
+    assert curve(tmp_path) == pytest.approx(curve(short_run), rel=1e-4)
     tokens = torch.arange(20)[None]
-    ours, theirs = (dsv3.load_pretrained(out / "model")(tokens) for out in (tmp_path, one_rank))
+    ours, theirs = (dsv3.load_pretrained(out / "model")(tokens) for out in (tmp_path, short_run))
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
 
 
-def test_two_agents_train_as_two_nodes(one_rank, tmp_path):
+def test_two_agents_train_as_two_nodes(short_run, tmp_path):
     meet = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     launcher = [sys.executable, "-m", "torch.distributed.run", *meet]
     job = ["-m", "dsv3.run", *SHORT, "--pp", "2", "--out", str(tmp_path)]
@@ -59,7 +52,7 @@ def test_two_agents_train_as_two_nodes(one_rank, tmp_path):
     finally:
         for agent in agents:
             agent.terminate()
-    assert curve(tmp_path) == pytest.approx(curve(one_rank), rel=1e-4)
+    assert curve(tmp_path) == pytest.approx(curve(short_run), rel=1e-4)
 
 
 def test_verify_prints_json_alone():
@@ -101,10 +94,10 @@ def test_when_a_rank_fails_all_end_and_only_the_first_error_shows(tmp_path, faul
     assert done.stderr.count("error: rank") == done.stderr.count(shown) == 1, done.stderr
 
 
-def test_a_folder_that_holds_a_run_is_refused_and_left_alone(one_rank, capsys):
-    before = metrics(one_rank)
-    assert train(*SHORT, "--out", one_rank) == 2
-    assert "already holds a run" in capsys.readouterr().err and metrics(one_rank) == before
+def test_a_folder_that_holds_a_run_is_refused_and_left_alone(short_run, capsys):
+    before = metrics(short_run)
+    assert train(*SHORT, "--out", short_run) == 2
+    assert "already holds a run" in capsys.readouterr().err and metrics(short_run) == before
 
 
 def test_each_run_without_out_gets_a_new_folder(tmp_path, monkeypatch, capsys):
@@ -115,12 +108,12 @@ def test_each_run_without_out_gets_a_new_folder(tmp_path, monkeypatch, capsys):
     assert len(folders) == 2
 
 
-def test_fine_tuning_logs_the_folders_own_loss_on_ready_made_rows(one_rank, tmp_path):
+def test_fine_tuning_logs_the_folders_own_loss_on_ready_made_rows(short_run, tmp_path):
     rows = torch.randint(256, (4, 11))
     np.save(tmp_path / "rows.npy", rows.numpy())
     flags = ["--data", tmp_path / "rows.npy", "--steps", 1, "--batch-size", 4, "--device", "cpu"]
-    assert train("--model", one_rank / "model", *flags, "--out", tmp_path / "out") == 0
-    logits = dsv3.load_pretrained(one_rank / "model")(rows[:, :-1])
+    assert train("--model", short_run / "model", *flags, "--out", tmp_path / "out") == 0
+    logits = dsv3.load_pretrained(short_run / "model")(rows[:, :-1])
     expected = torch.nn.functional.cross_entropy(logits.mT, rows[:, 1:]).item()
     assert metrics(tmp_path / "out")[0]["loss"] == pytest.approx(expected, rel=1e-5)
 

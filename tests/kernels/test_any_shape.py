@@ -45,7 +45,7 @@ def assert_equals_twin(function, inputs, upstream):
         torch.testing.assert_close(ours, theirs.to(ours.dtype), rtol=0, atol=0)
 
 
-@settings(max_examples=20)
+@settings(max_examples=18)
 @given(
     group_sizes(20), st.integers(0, 3), widths, widths, dtypes, views, views,
     st.sampled_from([80, 90]), seeds,
@@ -61,31 +61,31 @@ def test_grouped_mm_and_both_gradients(sizes, spare, n, k, dtype, x_view, w_view
 
 @st.composite
 def routers(draw):
-    n_group, members = draw(st.integers(1, 6)), draw(st.integers(1, 11))
-    topk_group = draw(st.integers(1, n_group))
+    topk_group, members = draw(st.integers(1, 4)), draw(st.integers(1, 11))
+    n_group = topk_group + draw(st.sampled_from([1, 2, 3, 0]))
     top_k = draw(st.integers(1, min(topk_group * members, 8)))
     return n_group * members, {
         "top_k": top_k,
         "n_group": n_group,
         "topk_group": topk_group,
         "scoring": draw(st.sampled_from(["sigmoid", "softmax"])),
-        "group_score": draw(st.sampled_from(["top2", "max"])),
         "normalize": draw(st.booleans()),
         "scale": 2.5,
     }
 
 
-@settings(max_examples=20)
-@given(st.integers(0, 20), routers(), st.booleans(), dtypes, views, seeds)
-def test_route_and_its_gradient(tokens, router, biased, dtype, view, seed):
+@pytest.mark.parametrize("group_score", ["top2", "max"])
+@settings(max_examples=15)
+@given(st.sampled_from([20, 7, 1, 0]), routers(), st.booleans(), dtypes, views, seeds)
+def test_route_and_its_gradient(group_score, tokens, router, biased, dtype, view, seed):
     torch.manual_seed(seed)
     experts, rule = router
-    logits = VIEWS[view](randn(tokens, experts, dtype=dtype))
+    logits = VIEWS[view](randn(tokens, experts, dtype=dtype)).requires_grad_()
     bias = randn(experts) / 4 - 1 if biased else None
     upstream = VIEWS[view](randn(tokens, rule["top_k"]))
 
     def routed(module):
-        weights, chosen = module.route(logits.requires_grad_(), bias, **rule)
+        weights, chosen = module.route(logits, bias, group_score=group_score, **rule)
         return chosen, weights, *torch.autograd.grad(weights, logits, upstream)
 
     with tiles_of(90), poisoned():

@@ -52,12 +52,12 @@ def test_matches_the_twin_with_odd_sizes_and_skipped_pairs(dtype, sized):
 def test_every_tile_matches_the_twin_also_into_sinks(arch, choice, tokens):
     ids, inputs = layer_inputs(tokens, 80, 144, 2, 2, torch.bfloat16, skip=0.1)
     buffers = [torch.ones_like(w, dtype=torch.float32) for w in inputs[2:]]
+    sinks = [lambda add, buffer=buffer: add(buffer) for buffer in buffers]
+    upstream = randn(tokens, 80, 2, dtype=torch.bfloat16)[..., 0]
     with tiles_of(arch, choice), poisoned():
         assert_matches_twin(layer(ids), *inputs)
-        sinks = [lambda add, buffer=buffer: add(buffer) for buffer in buffers]
-        _, upstream = outcome(
-            lambda m, x: layer(ids, sinks=sinks)(m, x, *inputs[1:]), ops, inputs[:1]
-        )
+        stacks = [w.detach().requires_grad_() for w in inputs[2:]]
+        layer(ids, sinks=sinks)(ops, *inputs[:2], *stacks).backward(upstream)
     want, _ = outcome(layer(ids), twins, [x.double() for x in inputs], upstream)
     for buffer, gradient in zip(buffers, want[3:], strict=True):
         assert_near(buffer - 1, gradient, torch.bfloat16)
