@@ -152,8 +152,6 @@ def _complete_all(
     model: "DeepseekV3", prompts: list[list[int]], options: "Options", seed: int, first: "_Printer"
 ) -> list["Completion"]:
     """Deal the prompts to the data-parallel ranks, and collect the results on all."""
-    import torch.distributed as dist
-
     from dsv3.generation.loop import complete
     from dsv3.generation.sampling import keys_for
     from dsv3.parallel.state import parallel_of
@@ -166,10 +164,7 @@ def _complete_all(
     dp = mesh["dp"]
     own = slice(dp.index, None, dp.size)
     results = complete(model, prompts[own], options, keys_for(prompts, seed)[own], show)
-    if not mesh.distributed:
-        return results
-    shares: list[Any] = [None] * mesh["world"].size
-    dist.all_gather_object(shares, results, mesh.cpu_group)
+    shares = mesh.from_all(results)
     return [shares[dp.ranks[i % dp.size]][i // dp.size] for i in range(len(prompts))]
 
 

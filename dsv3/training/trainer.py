@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
@@ -154,9 +153,7 @@ class Trainer:
             if not math.isfinite(loss):
                 return f"The layers' outputs are finite, but the {name} is {loss}."
         own = [m.name for m in self._masters.all if not m.gradient.isfinite().all()]
-        found = [own] * self._parallel.mesh["world"].size
-        if self._parallel.distributed:
-            dist.all_gather_object(found, own, self._parallel.mesh.cpu_group)
+        found = self._parallel.mesh.from_all(own)
         names = list(dict.fromkeys(name for names in found for name in names))
         if not names:
             return "The gradients are finite, but their norm overflows."

@@ -1,0 +1,134 @@
+"""All that a user's program may rely on. `python -m tests.interface.surface` adds what is new."""
+
+import inspect
+import io
+import json
+import tempfile
+from contextlib import redirect_stdout
+from dataclasses import fields
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+import dsv3
+import dsv3_kernels
+from dsv3.cli.main import Parser
+from dsv3.presets import PRESETS
+from dsv3_tools.__main__ import COMMANDS, main
+
+RELEASED = Path(__file__).with_name("released.txt")
+SMALL = "--set num_hidden_layers=2 --batch-size 2 --seq-len 8"
+DOCUMENTS = {
+    "train": f"train {SMALL} --steps 1 --device cpu --out TMP/run",
+    "verify": f"verify {SMALL} --device cpu",
+    "generate": "generate --model TMP/run/model --prompt a --max-new-tokens 3 --speculate",
+    "layouts": f"layouts {SMALL} --tp 2 --ep 2 --layers 1 --backend torch",
+    "memory": f"memory {SMALL} --backend torch --gpu-memory 0.001",
+    "plan": f"plan {SMALL} --backend torch --world-size 1 --recompute none --top 1",
+    "bench": "bench routing --model tiny --device cpu --batch-size 1 --seq-len 8 --repeats 2",
+    "checkpoint audit": "checkpoint audit TMP/run/model",
+    "checkpoint convert": "checkpoint convert TMP/run/model TMP/converted",
+    "plot": "plot loss TMP/run --out TMP/loss.svg",
+}
+# Keys that are data, not names of fields.
+OPEN_TABLES = {"placements", "versions", "peaks", "dtypes", "collective_bytes", "layers"}
+
+
+def python_names():
+    found = {"presets": list(PRESETS)}
+    for module in dsv3, dsv3_kernels:
+        found[module.__name__] = list(module.__all__)
+        for name in module.__all__:
+            thing, label = getattr(module, name), f"{module.__name__}.{name}"
+            found[f"{label}()"] = _parameters(thing)
+            if inspect.isclass(thing):
+                own = {k: getattr(thing, k) for k in vars(thing) if not k.startswith("_")}
+                own = {k: v for k, v in own.items() if callable(v) or isinstance(v, property)}
+                found[label] = list(own)
+                found |= {f"{label}.{k}()": _parameters(v) for k, v in own.items() if callable(v)}
+    trainer = dsv3.Trainer(dsv3.DeepseekV3(dsv3.Config(num_hidden_layers=2)))
+    tokens = torch.zeros(1, 4, dtype=torch.int64)
+    found["dsv3.Trainer.forward_backward ->"] = list(trainer.forward_backward(tokens))
+    found["dsv3.Trainer.step ->"] = list(trainer.step())
+    found["dsv3.Trainer.evaluate ->"] = list(trainer.evaluate(tokens))
+    return found
+
+
+def _parameters(function):
+    """Each with its default and, if it can be given by position, that position."""
+    words = []
+    for position, p in enumerate(inspect.signature(function).parameters.values()):
+        default = "" if p.default is p.empty else f"={p.default!r}".replace(" ", "")
+        words.append(f"{'' if p.kind is p.KEYWORD_ONLY else f'{position}:'}{p.name}{default}")
+    return words
+
+
+def flags():
+    found = {}
+
+    def collect(name, parser):
+        found[name] = []
+        for action in parser._actions:
+            if isinstance(action.choices, dict) and not action.option_strings:
+                for inner, own in action.choices.items():
+                    collect(f"{name} {inner}", own)
+                continue
+            for flag in action.option_strings or [action.dest.upper()]:
+                found[name] += [f"{flag}={choice}" for choice in action.choices or ()] or [flag]
+
+    for command, module in COMMANDS.items():
+        import_module(module).add_arguments(parser := Parser(prog=f"dsv3 {command}"))
+        collect(f"dsv3 {command}", parser)
+    return found
+
+
+def json_fields():
+    from dsv3_kernels.offline import Report
+
+    found = {"compile --json": [f"kernels[].{field.name}" for field in fields(Report)]}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, command in DOCUMENTS.items():
+            with redirect_stdout(io.StringIO()) as printed:
+                assert main([w.replace("TMP", folder) for w in command.split()] + ["--json"]) == 0
+            found[f"{name} --json"] = list(_paths(json.loads(printed.getvalue())))
+        for log in "metrics.jsonl", "expert_load.jsonl":
+            found[log] = list(_paths(json.loads(Path(folder, "run", log).read_text())))
+    return found
+
+
+def _paths(value, path=""):
+    if isinstance(value, dict) and path.rpartition(".")[2] not in OPEN_TABLES:
+        for key, item in value.items():
+            yield from _paths(item, f"{path}.{key}")
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        for item in value:
+            yield from _paths(item, f"{path}[]")
+    else:
+        yield path[1:]
+
+
+def today():
+    found = python_names() | flags() | json_fields()
+    return [*dict.fromkeys((name, word) for name, words in found.items() for word in words)]
+
+
+def released():
+    """A line names a thing, and the indented lines below it hold its words."""
+    pairs, name = [], None
+    for line in RELEASED.read_text().splitlines():
+        if line.startswith(" "):
+            pairs += [(name, word) for word in line.split()]
+        else:
+            name = line
+    return pairs
+
+
+if __name__ == "__main__":
+    import textwrap
+
+    known = {}
+    for name, word in dict.fromkeys([*released(), *today()]):  # Nothing is ever taken out.
+        known.setdefault(name, []).append(word)
+    wrap = textwrap.TextWrapper(100, "    ", "    ", break_long_words=False, break_on_hyphens=False)
+    RELEASED.write_text("".join(f"{k}\n{wrap.fill(' '.join(v))}\n" for k, v in known.items()))

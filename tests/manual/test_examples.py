@@ -1,0 +1,42 @@
+import runpy
+import sys
+
+import pytest
+import torch
+
+import dsv3
+from tests.ranks import ROOT, run
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "examples" / name))["main"]
+
+
+def test_the_kernel_check_passes_and_catches_a_lost_gradient(capsys):
+    main = example("check_kernel.py")
+    assert main() == 0 and capsys.readouterr().out.count("ok") == 12
+    right = main.__globals__["my_experts"]
+    main.__globals__["my_experts"] = lambda x, w, *rest: right(x, w.detach() + 0 * w, *rest)
+    assert main() == 1
+    wrong = [line for line in capsys.readouterr().out.splitlines() if "WRONG" in line]
+    assert len(wrong) == 2 and all("gradient of weights" in line for line in wrong)
+
+
+def test_fine_tuning_lowers_the_loss_on_its_text(short_run, tmp_path):
+    text = "One thing, and then another. " * 20
+    (tmp_path / "text.txt").write_text(text)
+    example("fine_tune.py")(short_run / "model", tmp_path / "text.txt", tmp_path / "tuned")
+    tokens = torch.tensor([list(text.encode()[:33])])
+    before, after = (
+        dsv3.Trainer(dsv3.load_pretrained(folder)).evaluate(tokens)["loss"]
+        for folder in (short_run / "model", tmp_path / "tuned")
+    )
+    assert after < before - 0.3 and (tmp_path / "tuned/tokenizer.json").exists()
+
+
+@pytest.mark.slow
+def test_sizing_says_what_fits_and_what_does_not():
+    script = ROOT / "examples/size_cluster.py"
+    done = run([sys.executable, script, "deepseek-v2-lite", "--gpus", "1", "8"])
+    _, one, eight = done.stdout.splitlines()
+    assert "layouts fits 1 × h100" in one and 10 < float(eight.split()[1]) < 80
