@@ -9,7 +9,7 @@ from pathlib import Path
 from dsv3.errors import NotFiniteError, UsageError
 from dsv3.files import printable
 
-_LOST_PEER = re.compile(r"timed out|wait timeout|connection (closed|reset)|broken pipe", re.IGNORECASE)
+_LOST_PEER = re.compile("timed out|wait timeout|connection (closed|reset)|broken pipe", re.I)
 
 
 def report(error: BaseException) -> int:
