@@ -28,7 +28,7 @@ def train(*flags):
 
 
 def test_the_kernels_on_two_ranks_follow_one_eager_rank(short_run, tmp_path):
-    flags = ["--ep", 2, "--backend", "triton", "--micro-batch-size", 1, "--out", tmp_path]
+    flags = ["--ep", 2, "--backend", "triton", "--out", tmp_path]
     done = run(torchrun(2, *SHORT, *flags), TRITON_INTERPRET="0")
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("backend triton (interpreted)") == done.stdout.count("step 3/3") == 1
@@ -71,9 +71,12 @@ def test_verify_fails_and_names_the_module_when_a_backend_is_wrong(monkeypatch, 
 
 
 SABOTAGE = """
-import os, sys, time
+import os, signal, sys, time
 from dsv3.cli.main import RANK_COMMANDS, main
 from dsv3.training.trainer import Trainer
+def hang():
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Or torchrun waits 30 seconds to kill it.
+    time.sleep(500)
 if os.environ["RANK"] == "1":
     Trainer.step = lambda self: {fault}
 sys.exit(main("", RANK_COMMANDS, default="train"))
@@ -82,7 +85,7 @@ sys.exit(main("", RANK_COMMANDS, default="train"))
 
 @pytest.mark.parametrize(
     ("fault", "shown", "timeout"),
-    [("1 / 0", "rank 1: failed", 600), ("time.sleep(500)", "rank 0: another rank stopped", 10)],
+    [("1 / 0", "rank 1: failed", 600), ("hang()", "rank 0: another rank stopped", 10)],
 )
 def test_when_a_rank_fails_all_end_and_only_the_first_error_shows(tmp_path, fault, shown, timeout):
     (tmp_path / "sabotage.py").write_text(SABOTAGE.format(fault=fault))
