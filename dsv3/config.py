@@ -135,8 +135,8 @@ class Config:
         try:
             return cls.from_dict(document)
         except UsageError as error:
-            line = line_of(text, re.findall(r"\w+_\w+", str(error)))  # Of the field that it names.
-            raise file_error(path, str(error), line) from None
+            named = re.findall(r"^\w+|\w+_\w+", str(error))  # The fields that the message names.
+            raise file_error(path, str(error), line_of(text, named)) from None
 
     @classmethod
     def from_dict(cls, document: Mapping[str, Any]) -> Self:
@@ -173,7 +173,11 @@ def parse_setting(setting: str) -> tuple[str, Any]:
     known = {spec.name: spec for spec in fields(Config) if spec.name != "extra"}
     if key in known:
         return key, _checked(known[key], value)
-    if key not in config_json.FIXED and not key.startswith("rope_scaling."):
+    if key.startswith("rope_scaling."):
+        name = key.removeprefix("rope_scaling.")
+        if name not in ("type", "rope_type") and value is not None:
+            _checked(_yarn_field(name), value)
+    elif key not in config_json.FIXED:
         hint = suggestion(key.lower(), known) or f" The fields are {', '.join(known)}."
         raise UsageError(f"--set: {brief(key)} is not a field of the config.{hint}")
     return key, value
@@ -245,9 +249,8 @@ def _yarn(config: Config) -> Yarn | None:
         return None
     if kind not in ("yarn", "deepseek_yarn"):  # The second is how vLLM writes it.
         raise UsageError(f"rope_scaling of type {brief(kind)} is not supported. Only yarn is.")
-    known = [f.name for f in fields(Yarn)]
-    for key in given.keys() - known:
-        raise UsageError(f"rope_scaling has no field {brief(key)}.{suggestion(key, known)}")
+    for key in given:
+        _yarn_field(key)
     name = "original_max_position_embeddings"
     given[name] = _number(name, given.get(name, config.max_position_embeddings), int)
     if "factor" not in given:
@@ -255,6 +258,13 @@ def _yarn(config: Config) -> Yarn | None:
     if given["factor"] is None:
         given["factor"] = config.max_position_embeddings / given[name]
     return Yarn(**given)
+
+
+def _yarn_field(name: str) -> Field:
+    known = {spec.name: spec for spec in fields(Yarn)}
+    if name not in known:
+        raise UsageError(f"rope_scaling has no field {brief(name)}.{suggestion(name, known)}")
+    return known[name]
 
 
 def _check_routing(config: Config) -> None:

@@ -35,7 +35,8 @@ _NOT_TEXT = {
     rb"PAR1\x15": "Parquet. Export it as JSON Lines",
     rb"\x93NUMPY": "a NumPy array. Token ids are mapped: keep them unzipped, in a .npy",
 }
-_DEEP_TOML_KEY = re.compile(rf"""(?:\.[ \t]*+[\w"'-]++[ \t]*+){{{MAX_NESTING + 1}}}""")
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_TOML_KEY = re.compile(rf"(?m)(?:^|[\[{{,])(?:{_KEY_PART}\.){{{MAX_NESTING + 1}}}")
 # Control characters but tab and newline, overrides of the writing direction, lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -156,7 +157,8 @@ def parse_json(text: str, path: Path | str, line: int | None = None) -> Any:
         raise _too_deep(path, line) from None
     except KeyError as error:
         cause = f"the key {brief(error.args[0])} has two different values. Keep one."
-        raise file_error(path, cause, line or line_of(text, error.args)) from None
+        twice = text.count(f'"{error.args[0]}"') == 2  # Else another object may have it too.
+        raise file_error(path, cause, line or line_of(text, error.args * twice)) from None
     except ValueError:
         raise file_error(path, "a number has thousands of digits.", line) from None
     return _shallow(value, path, line)

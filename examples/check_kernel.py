@@ -2,7 +2,7 @@
 
     python examples/check_kernel.py
 
-Put your kernel in `my_experts`. The oracle is the eager backend, in float64.
+Put your kernel in `my_experts`. The oracle is our plain PyTorch twin, in float64.
 """
 
 import sys
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import dsv3
+from dsv3_kernels import twins
 
 DEVICE, DTYPE, LIMIT = "cpu", torch.float32, 1e-5
 TOKENS = 37  # No multiple of any tile.
@@ -27,22 +28,24 @@ def my_experts(x: Tensor, weights: Tensor, ids: Tensor, *stacks: Tensor) -> Tens
 def main() -> int:
     torch.manual_seed(0)
     config = dsv3.Config.load("tiny")
-    model = dsv3.DeepseekV3(config, backend="eager", seed=0).to(DEVICE, DTYPE).double()
-    moe = model.get_submodule(f"model.layers.{config.first_k_dense_replace}.mlp")
-    x = torch.randn(TOKENS, config.hidden_size).to(DEVICE, DTYPE).double().requires_grad_()
-    routing = moe.gate(x[None])
-    weights = routing.weights[0].detach().double().requires_grad_()
-    inputs = {"x": x, "weights": weights, **dict(moe.experts.named_parameters())}
-    upstream = torch.randn_like(x.T.contiguous()).T  # Strided, as gradients often are.
+    e, d, i = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+    logits = torch.randn(TOKENS, e, device=DEVICE)
+    weights, routed = twins.route(logits, None, top_k=config.num_experts_per_tok)
+    inputs = {"x": torch.randn(TOKENS, d), "weights": weights}
+    for name, shape in {"gate": (e, i, d), "up": (e, i, d), "down": (e, d, i)}.items():
+        inputs[name] = torch.randn(shape) / shape[-1] ** 0.5
+    # Rounded to DTYPE first, so that both sides start from the same numbers.
+    exact = [tensor.to(DEVICE, DTYPE).double().requires_grad_() for tensor in inputs.values()]
+    upstream = torch.randn(d, TOKENS).to(DEVICE, DTYPE).T  # Strided, as gradients often are.
 
     first = torch.arange(config.num_experts_per_tok, device=DEVICE).expand(TOKENS, -1)
     worst = 0.0
-    for case, ids in {"as routed": routing.experts[0], "most experts empty": first}.items():
-        out = moe.experts(x, weights, ids, None)
-        wanted = out, *torch.autograd.grad(out, list(inputs.values()), upstream)
-        mine = [tensor.detach().to(DTYPE).requires_grad_() for tensor in inputs.values()]
+    for case, ids in {"as routed": routed, "most experts empty": first}.items():
+        out = twins.experts(*exact[:2], ids, *exact[2:])
+        wanted = out, *torch.autograd.grad(out, exact, upstream.double())
+        mine = [tensor.detach().to(DTYPE).requires_grad_() for tensor in exact]
         out = my_experts(*mine[:2], ids, *mine[2:])
-        found = out, *torch.autograd.grad(out, mine, upstream.to(DTYPE))
+        found = out, *torch.autograd.grad(out, mine, upstream)
         names = "output", *(f"gradient of {name}" for name in inputs)
         for name, a, b in zip(names, found, wanted, strict=True):
             error = ((a - b).abs().max() / b.abs().max()).nan_to_num(torch.inf).item()

@@ -138,6 +138,7 @@ def test_lines_keep_their_numbers_and_split_only_at_newlines(path):
         (read_toml, b"a = 1\nb = \n", "line 2"),
         (read_toml, "a = 1\nb =\xa02".encode(), r"line 2.*b =\\xa02"),
         (read_toml, b"\na" + b".a" * 100 + b" = 1", "line 2.*nested deeper"),
+        (read_toml, b"\n" + b'"a b".' * 100 + b"a = 1", "line 2.*nested deeper"),
         (read_text, "a\ncafé".encode()[:-1], "line 2.*cut off"),
         (read_text, lzma.compress(b"text"), "xz"),
         (read_text, gzip.compress(b"\x93NUMPY\1\0", mtime=0), r"unzipped, in a \.npy"),
@@ -206,3 +207,9 @@ def test_only_a_hub_name_starts_a_download(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(UsageError, match=r"dsv3\[hub\]"):
         locate("owner/model", [])
+
+
+def test_full_stops_in_a_toml_string_are_no_nesting(tmp_path):
+    text = "count " + ". ".join(map(str, range(70)))
+    (tmp_path / "a.toml").write_text(f'prompt = "{text}"')
+    assert read_toml(tmp_path / "a.toml") == {"prompt": text}

@@ -20,7 +20,7 @@ from dsv3.checkpoint.tensor_files import Spec
 from dsv3.checkpoint.training_state import CHUNK_ELEMENTS
 from dsv3.config import Config
 from dsv3.errors import UsageError
-from dsv3.files import file_error, printable
+from dsv3.files import file_error, printable, user_path
 from dsv3.parallel.pieces import Piece
 
 Progress = Callable[[int, int], None]  # Bytes written so far, and in all.
@@ -33,7 +33,7 @@ def convert(
 
     `source` is a Hugging Face folder, a training checkpoint, or a run, for its newest whole one.
     """
-    path = Path(source).expanduser()
+    path = user_path(source)
     if is_step_folder(path):
         return _convert_step(path, target, dtype, progress)
     if not (path / "config.json").exists():

@@ -16,7 +16,7 @@ from dsv3.checkpoint.gathering import Gathering
 from dsv3.checkpoint.ranks import Ranks
 from dsv3.config import Config
 from dsv3.errors import UsageError
-from dsv3.files import file_error, printable
+from dsv3.files import file_error, printable, user_path
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.build import build
 from dsv3.parallel.layout import Layout
@@ -86,7 +86,7 @@ def save_pretrained(
     and generation config of the folder that the model came from are saved with it. Weights that
     are held in FP8 stay so, and that model's other tensors default to their folder's types.
     """
-    target, ranks = Path(folder).expanduser(), Ranks(model)
+    target, ranks = user_path(folder), Ranks(model)
     if any(weight.is_meta for weight in model.parameters()):
         raise UsageError("A model on the meta device has no weights to save.")
     if dtype := dtype or parallel_of(model).dtype:

@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 
 from dsv3.errors import NotFiniteError, UsageError
-from dsv3.files import printable
+from dsv3.files import brief, printable
 
 _LOST_PEER = re.compile("timed out|wait timeout|connection (closed|reset)|broken pipe", re.I)
 
@@ -34,6 +34,8 @@ def _describe(error: BaseException, rank: str) -> tuple[str, int]:
         return "Interrupted.", 130
     if isinstance(error, OSError) and error.errno:
         return f"error: {rank}{printable(error)}", 2
+    if isinstance(error, UnicodeEncodeError) and error.encoding != "utf-8":
+        return f"error: this locale can't spell {brief(error.object)}. Set PYTHONUTF8=1.", 2
     if rank and isinstance(error, RuntimeError) and _LOST_PEER.search(str(causes[-1])):
         return (
             f"error: {rank}another rank stopped answering. If it failed, its own error is on its "

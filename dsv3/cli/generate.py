@@ -119,7 +119,7 @@ def _encode(
             f"{printable(setup.folder)} has no tokenizer.json. Name one with --tokenizer "
             "(or `--tokenizer bytes`), or give --prompt-ids."
         )
-    text = read_text(prompt.expanduser()) if isinstance(prompt, Path) else prompt
+    text = read_text(prompt) if isinstance(prompt, Path) else prompt
     if not args.chat:
         return tokenizer.encode(text)
     if not setup.folder:

@@ -1,10 +1,10 @@
 """Choosing a command, reading its flags, and running it."""
 
 import argparse
+import io
 import json
 import sys
 import warnings
-from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +18,7 @@ from dsv3.files import brief, file_error, line_of, parse_toml, read_text
 
 RANK_COMMANDS = {name: f"dsv3.cli.{name}" for name in ("train", "verify", "generate")}
 MAX_OPTION_CHARACTERS = 2**20
+_ROPE_TYPE = "type", "rope_type"
 
 
 class Parser(argparse.ArgumentParser):
@@ -58,6 +59,8 @@ def main(
 ) -> int:
     """`commands` maps each name to its module."""
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every locale has ×, or a user's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning
@@ -124,7 +127,7 @@ def _flags_from(path: Path, parser: Parser, given: argparse.Namespace) -> list[s
 
 def _spelt(key: str, flag: str, value: Any, parser: Parser) -> list[str]:
     if flag == "--set" and isinstance(value, dict):
-        return [f"--set={setting}" for setting in _settings(value)]
+        return [f"--set={_setting(*entry)}" for entry in value.items()]
     if flag not in parser.flags or flag in ("--config", "--help"):
         hint = suggestion(key.lower(), (name.removeprefix("--") for name in parser.flags))
         if isinstance(value, dict):
@@ -137,9 +140,10 @@ def _spelt(key: str, flag: str, value: Any, parser: Parser) -> list[str]:
             raise UsageError(f"{key} must be true or false, not {brief(value)}.")
         opposite = f"--no-{flag[2:]}"
         return [flag] if value else [opposite] * (opposite in parser.flags)
-    # A list of numbers is one value, as in --prompt-ids 1,2,3.
-    several = isinstance(value, list) and not (value and type(value[0]) is int)
-    values = value if several and _gathers(parser.flags[flag]) else [value]
+    several = isinstance(value, list) and _gathers(parser.flags[flag])
+    if several and flag == "--prompt-ids":  # A list of numbers is one prompt.
+        several = not all(str(item).isdigit() for item in value)
+    values = value if several else [value]
     return [f"{flag}={','.join(map(str, v)) if isinstance(v, list) else v}" for v in values]
 
 
@@ -147,11 +151,9 @@ def _gathers(action: argparse.Action) -> bool:
     return isinstance(action.default, list)
 
 
-def _settings(table: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in table.items():
-        # TOML makes a table of `rope_scaling.factor = 8`, which must leave YaRN's other fields.
-        if isinstance(value, dict) and value and not value.keys() & {"type", "rope_type"}:
-            yield from _settings(value, f"{prefix}{key}.")
-        else:
-            text = value if isinstance(value, str) else json.dumps(value, default=str)
-            yield f"{prefix}{key}={text}"
+def _setting(key: str, value: Any) -> str:
+    # TOML also makes such a table of `rope_scaling.factor = 8`.
+    if key == "rope_scaling" and isinstance(value, dict) and value.keys().isdisjoint(_ROPE_TYPE):
+        advice = 'To change one, quote its key: "rope_scaling.factor" = 8.'
+        warnings.warn(f"a rope_scaling table replaces all of YaRN's fields. {advice}", stacklevel=1)
+    return f"{key}={value if isinstance(value, str) else json.dumps(value, default=str)}"

@@ -13,6 +13,7 @@ from dsv3.cli.output import print_json, say, speaks
 from dsv3.cli.setup import Setup, set_up
 from dsv3.cli.stopping import Signals
 from dsv3.errors import UsageError
+from dsv3.files import user_path
 
 if TYPE_CHECKING:
     from dsv3.tokenizer import Tokenizer
@@ -63,7 +64,7 @@ def run(args: Namespace) -> int:
 
     if args.tensorboard:
         board.writer_class()  # Refused now, if it is missing.
-    args.out = args.out and args.out.expanduser()
+    args.out = args.out and user_path(args.out)
     args.seq_len = args.seq_len or ready_made_length(args.data)
     batch = flags.batch_from(args, setup.layout, setup.config)
     tokenizer = _tokenizer(args, setup)
@@ -140,7 +141,7 @@ def _tokenizer(args: Namespace, setup: Setup) -> "Tokenizer | None":
         return load_tokenizer(args.tokenizer)
     if setup.folder and (own := folder_tokenizer(setup.folder)):
         return own
-    ids = [path and is_token_file(path.expanduser()) for path in (args.data, args.eval_data)]
+    ids = [path and is_token_file(user_path(path)) for path in (args.data, args.eval_data)]
     if ids[0] and setup.config.vocab_size > ByteTokenizer.vocab_size:
         if args.eval_data and not ids[1]:
             warnings.warn("--eval-data is read as bytes unless you give --tokenizer.", stacklevel=1)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from dsv3.training.ranges import Ranges
 from dsv3.training.trainer import Trainer
 
 SKIPPED, TRACED = 2, 2  # The first steps compile, tune and allocate.
-TRACK = 1  # Stands for a thread's id.
+TRACK = 2**22 + 1  # Stands for a thread's id, and is above any real one.
 
 
 def traced_steps(first: int, last: int) -> range:
@@ -30,8 +31,9 @@ def profiled(
     """Passes on `steps`, each of which runs as it is asked for."""
     numbers = traced_steps(first, last)
     yield from islice(steps, numbers.start - first)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or each rank says when it starts and stops.
     cuda = next(trainer.model.parameters()).is_cuda
+    if not cuda:  # There Kineto only says when it starts and stops. On CUDA its warnings matter.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * cuda]
     ranges, metrics = Ranges(with_nvtx=cuda), list[dict[str, Any]]()
     with torch.profiler.profile(activities=activities, record_shapes=True) as profile:  # noqa: SIM117
@@ -42,20 +44,21 @@ def profiled(
     if metrics:
         folder.mkdir(exist_ok=True)
         path = folder / f"step-{numbers.start}-rank-{parallel_of(trainer.model).mesh.rank}.json"
-        profile.export_chrome_trace(str(path))
-        _move_to_own_track(path, ranges.names)
+        with TemporaryDirectory() as scratch:  # Kineto mangles a path with quotes or backslashes.
+            profile.export_chrome_trace(str(draft := Path(scratch, "trace.json")))
+            trace = json.loads(draft.read_bytes())
+        _move_to_own_track(trace["traceEvents"], ranges.names)
+        path.write_text(json.dumps(trace))
     yield from metrics
     yield from steps
 
 
-def _move_to_own_track(path: Path, names: set[str]) -> None:
+def _move_to_own_track(events: list[dict[str, Any]], names: set[str]) -> None:
     """A backward range begins inside one node and ends inside another. On the thread's own track
     it would overlap theirs without nesting, which the format doesn't allow.
     """
-    trace = json.loads(path.read_bytes())
-    for event in trace["traceEvents"]:
+    for event in events:
         if event.get("cat") == "user_annotation" and event["name"] in names:
             event["tid"] = TRACK
     title = {"name": "thread_name", "ph": "M", "args": {"name": "passes and modules"}}
-    trace["traceEvents"].append(title | {"pid": os.getpid(), "tid": TRACK})
-    path.write_text(json.dumps(trace))
+    events.append(title | {"pid": os.getpid(), "tid": TRACK})

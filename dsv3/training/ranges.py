@@ -48,6 +48,11 @@ class Ranges:
     @contextmanager
     def following(self, trainer: Trainer) -> Iterator[None]:
         backlog, run = trainer._parallel.mesh.backlog, Objective.__call__
+        layer_finished = trainer._masters.layer_finished
+
+        def reduction(layer: int) -> None:
+            with self.named(f"model.layers.{layer} reduction"):
+                layer_finished(layer)
 
         def micro_batch(objective: Objective, stage: Stage, number: int, h: Any) -> Any:
             self._enter(f"stage {stage.number}, micro-batch {number}")
@@ -64,6 +69,7 @@ class Ranges:
                 (Objective, "__call__", micro_batch),
                 (trainer, "step", self.named("update")(trainer.step)),
                 (trainer, "evaluate", self.named("evaluate")(trainer.evaluate)),
+                (trainer._masters, "layer_finished", reduction),
                 (backlog, "add", partial(self._put_off, backlog.add)),
             ):
                 hooks.enter_context(patch.object(owner, method, replacement))
@@ -98,7 +104,7 @@ class Ranges:
         self.before_backward = None
 
     def _put_off(self, add: Callable[[Any], None], job: Callable[[], object]) -> None:
-        """A weight gradient, or its reduction, runs later under its own module's name."""
+        """A weight gradient, or a layer's reduction, runs later under its own name."""
         add(self.named(f"{self.open[-1][0].removesuffix(' backward')} deferred")(job))
 
     def _push(self, name: str) -> None:

@@ -47,10 +47,10 @@ def check_route(
         if bias.shape != (experts,):
             raise ValueError(f"bias must be [{experts}], one for each expert, not {describe(bias)}")
     for name, count in ("top_k", top_k), ("n_group", n_group), ("topk_group", topk_group):
-        if isinstance(count, bool) or not isinstance(count, (int, Integral, torch.SymInt)):
+        if isinstance(count, bool) or not _is_number(count, (int, Integral, torch.SymInt)):
             hint = "" if name == "top_k" else "; 1 means no groups"
             raise TypeError(f"{name} must be an int, not {count!r}{hint}")
-    if not isinstance(scale, (float, Real, torch.SymFloat)):
+    if not _is_number(scale, (float, Real, torch.SymFloat)):
         raise TypeError(f"scale must be a number, not {scale!r}")
     check_flag("normalize", normalize)
     if scoring not in ("sigmoid", "softmax"):
@@ -127,8 +127,14 @@ def check_tensors(**tensors: Any) -> None:
 
 
 def check_flag(name: str, value: bool) -> None:
-    if value not in (True, False):
+    if value not in (True, False, None):
         raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def _is_number(value: Any, kinds: tuple[type, ...]) -> bool:
+    if isinstance(value, Tensor):  # A kernel would drop its gradient.
+        return value.numel() == 1 and not value.requires_grad
+    return isinstance(value, kinds)
 
 
 def describe(x: Tensor) -> str:

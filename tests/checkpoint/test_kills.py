@@ -130,6 +130,7 @@ def test_torchrun_saves_on_a_signal_and_restarts_a_killed_rank(out, nodes):
         os.kill(victim, signal.SIGKILL)
         killed = time.monotonic()
         while Path(f"/proc/{other}").exists():
+            assert time.monotonic() - killed < 60, "The other rank is still there."
             time.sleep(0.01)
         print(f"The other rank ended {time.monotonic() - killed:.1f} s after the kill.")
         assert [launcher.wait(600) for launcher in launchers] == [0] * nodes, log.read_text()

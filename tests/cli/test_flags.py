@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -77,7 +78,7 @@ def test_an_option_file_means_what_its_flags_mean(tmp_path, options, joint, savi
 
 @reuses_tmp_path
 @given(
-    damaged(b'lr = 1e-3\nsp = true\nsplit = [3, 1]\nout = "a"\n[set]\nrope_scaling.factor = 2\n')
+    damaged(b'lr = 1e-3\nsp = true\nsplit = [3, 1]\nout = "a"\n[set]\n"rope_scaling.factor" = 2\n')
 )
 def test_a_damaged_option_file_gives_flags_or_a_usage_error(tmp_path, data):
     value_or_usage_error(lambda file: parsed("--config", file), tmp_path / "options.toml", data)
@@ -86,7 +87,7 @@ def test_a_damaged_option_file_gives_flags_or_a_usage_error(tmp_path, data):
 @pytest.mark.parametrize(
     ("line", "setting"),
     [
-        ("rope_scaling.factor = 8", "rope_scaling.factor=8"),
+        ('"rope_scaling.factor" = 8', "rope_scaling.factor=8"),
         ('rope_scaling = {type = "yarn", factor = 8}', 'rope_scaling={"type":"yarn","factor":8}'),
         ('q_lora_rank = "null"', "q_lora_rank=null"),
         ("eos_token_id = [1, 2]", "eos_token_id=[1,2]"),
@@ -98,8 +99,21 @@ def test_the_set_table_means_what_the_flag_means(tmp_path, line, setting):
     assert v3.override(parsed("--config", file).set) == v3.override([setting])
 
 
+def test_a_rope_table_without_a_type_still_replaces_yarn_and_says_so(tmp_path):
+    (file := tmp_path / "options.toml").write_text("[set]\nrope_scaling = {factor = 8}")
+    with pytest.warns(UserWarning, match="quote its key"):
+        settings = parsed("--config", file).set
+    assert Config.load("deepseek-v3").override(settings).rope_scaling.mscale is None
+
+
+def test_a_locale_without_our_letters_stops_nothing(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert dsv3(["layouts", "--layers=0", "--phase=forward", "--backend=torch"]) == 0
+    assert rb"\xd7" in out.buffer.getvalue()
+
+
 def test_a_file_lists_prompts_and_a_flag_replaces_them(tmp_path):
-    (file := tmp_path / "options.toml").write_text('prompt = ["a", "b,c"]\nprompt_ids = [1, 2]')
+    (file := tmp_path / "options.toml").write_text('prompt = ["a", "b,c"]\nprompt_ids = ["1", 2]')
     flags = "--prompt", "a", "--prompt", "b,c", "--prompt-ids", "1,2"
     assert parsed("generate", "--config", file).prompts == parsed("generate", *flags).prompts
     assert parsed("generate", "--config", file, "--prompt", "d").prompts == ["d"]
@@ -116,6 +130,8 @@ def test_a_file_lists_prompts_and_a_flag_replaces_them(tmp_path):
         ("[train]\nsteps = 3", "under no heading"),
         ("[model]\nhidden_size = 8", "go under [set]"),
         ("[set]\n\nhiden_size = 8", "line 3: --set: 'hiden_size' is not a field"),
+        ('[set]\n"rope_scaling.factr" = 8', "line 2: rope_scaling has no field 'factr'"),
+        ('[set]\n"rope_scaling.factor" = -8', "line 2: factor must be"),
         ("lr = 1\nset.hidden_size = 0.5", "line 2: hidden_size must be a whole number"),
         pytest.param("#" * 2**20 + "\n", "over the limit", id="huge"),
     ],
@@ -138,6 +154,7 @@ def test_a_bad_option_file_is_named(tmp_path, text, message):
         ("--lr nan", "'nan' is not a number"),
         ("--ep 2", "torchrun --nproc-per-node"),
         ("--data missing.txt", "missing.txt"),
+        ("--data ~draft.txt", "~draft.txt"),
         ("--model deepseek-v3", "too large"),
         ("verify --model deepseek-v3", "--set"),
     ],

@@ -95,6 +95,7 @@ def test_a_run_in_progress_is_drawn_and_its_name_stays_text(tmp_path, monkeypatc
         ("load log", '{"step": 1, "layers": {"1": [1], "2": [1, 2]}}', "line 1: this is not a"),
         ("load log --layers 0", '{"step": 1, "layers": {"1": [1]}}', "layer 0 has none"),
         ("bench log", '{"step": 1}', "not the output of `dsv3 bench --json`"),
+        ("schedule --pp 16 --tp 8", "", "give --model"),
         ("schedule --batch-size 100000 --micro-batch-size 1", "", "too many to draw"),
         ("lost log", "", "Did you mean loss?"),
     ],

@@ -13,8 +13,10 @@ import torch
 
 import dsv3
 import dsv3_kernels
+from dsv3.checkpoint.folder import Problem
 from dsv3.cli.main import Parser
 from dsv3.presets import PRESETS
+from dsv3_kernels import twins
 from dsv3_tools.__main__ import COMMANDS, main
 
 RELEASED = Path(__file__).with_name("released.txt")
@@ -31,6 +33,7 @@ DOCUMENTS = {
     "checkpoint convert": "checkpoint convert TMP/run/model TMP/converted",
     "plot": "plot loss TMP/run --out TMP/loss.svg",
 }
+RECORDED = "linears", "collectives", "to_dict"
 # Keys that are data, not names of fields.
 OPEN_TABLES = {"placements", "versions", "peaks", "dtypes", "collective_bytes", "layers"}
 
@@ -47,11 +50,17 @@ def python_names():
                 own = {k: v for k, v in own.items() if callable(v) or isinstance(v, property)}
                 found[label] = list(own)
                 found |= {f"{label}.{k}()": _parameters(v) for k, v in own.items() if callable(v)}
+    for name in *dsv3_kernels.__all__, "experts":  # The keywords of `experts` are private.
+        parameters = _parameters(getattr(twins, name))
+        found[f"dsv3_kernels.twins.{name}()"] = parameters[: 6 if name == "experts" else None]
     trainer = dsv3.Trainer(dsv3.DeepseekV3(dsv3.Config(num_hidden_layers=2)))
     tokens = torch.zeros(1, 4, dtype=torch.int64)
     found["dsv3.Trainer.forward_backward ->"] = list(trainer.forward_backward(tokens))
     found["dsv3.Trainer.step ->"] = list(trainer.step())
     found["dsv3.Trainer.evaluate ->"] = list(trainer.evaluate(tokens))
+    found["dsv3.Trainer"] += [name for name in vars(trainer) if not name.startswith("_")]
+    with dsv3.record(torch.nn.Linear(1, 1)) as report:
+        found["dsv3.record ->"] = [n for n in dir(report) if n in RECORDED]
     return found
 
 
@@ -92,6 +101,7 @@ def json_fields():
             with redirect_stdout(io.StringIO()) as printed:
                 assert main([w.replace("TMP", folder) for w in command.split()] + ["--json"]) == 0
             found[f"{name} --json"] = list(_paths(json.loads(printed.getvalue())))
+        found["checkpoint audit --json"] += [f"problems[].{name}" for name in Problem._fields]
         for log in "metrics.jsonl", "expert_load.jsonl":
             found[log] = list(_paths(json.loads(Path(folder, "run", log).read_text())))
     return found

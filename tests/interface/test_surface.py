@@ -31,6 +31,6 @@ def test_messages_name_the_packages_of_each_extra():
 
 def test_the_floor_that_is_tested_is_the_one_that_is_declared():
     pinned = (ROOT / "constraints-floor.txt").read_text()
-    for requirement in PROJECT["dependencies"]:
+    for requirement in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["plot"]:
         name, _, least = requirement.partition(";")[0].partition(">=")
         assert not least or f"\n{name}=={least}." in pinned

@@ -107,3 +107,6 @@ def test_an_argument_of_the_wrong_type_is_refused_by_name(module):
         with pytest.raises(TypeError, match=f"^{name} must be"):
             module.route(**good | {name: wrong})
     assert module.route(**good | {"top_k": np.int64(3), "scale": 2})[1].shape == (2, 3)
+    loose = {"top_k": torch.tensor(2), "scale": torch.tensor(2.5), "normalize": None}
+    plain = module.route(**good, scale=2.5, normalize=False)
+    torch.testing.assert_close(module.route(**good | loose), plain)

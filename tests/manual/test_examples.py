@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import dsv3
-from tests.ranks import ROOT, run
+from tests.ranks import ROOT, run, torchrun
 
 
 def example(name):
@@ -32,6 +32,16 @@ def test_fine_tuning_lowers_the_loss_on_its_text(short_run, tmp_path):
         for folder in (short_run / "model", tmp_path / "tuned")
     )
     assert after < before - 0.3 and (tmp_path / "tuned/tokenizer.json").exists()
+
+
+@pytest.mark.slow
+def test_fine_tuning_runs_on_two_ranks(short_run, tmp_path):
+    command = torchrun(2, short_run / "model", ROOT / "README.md", tmp_path)
+    at = command.index("dsv3.run")
+    command[at - 1 : at + 1] = [ROOT / "examples/fine_tune.py"]
+    done = run(command)
+    assert done.returncode == 0 and done.stdout.count("step 10 ") == 1, done.stderr
+    assert dsv3.load_pretrained(tmp_path).config == dsv3.Config.load(short_run / "model")
 
 
 @pytest.mark.slow

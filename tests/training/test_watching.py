@@ -35,7 +35,7 @@ def nested(trace):
 
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory):
-    out = tmp_path_factory.mktemp("watched")
+    out = tmp_path_factory.mktemp("watched") / 'a "quoted" \\name'
     flags = ["--steps=3", "--backend=eager", "--profile", "--tensorboard", "--save-every=1"]
     assert main(["train", *SHORT, *flags, "--out", str(out)]) == 0
     return out
@@ -56,9 +56,8 @@ def test_each_pass_of_a_linear_holds_its_own_products(watched):
         own = next(e for e in events if e["name"] == f"{calls[-1]} {direction}")
         within = [e for e in events if own["ts"] <= e.get("ts", 0) < own["ts"] + own["dur"]]
         shapes = [e["args"]["Input Dims"][:2] for e in within if e["name"] == "aten::mm"]
-        assert len(shapes) == products and all(
-            32 in a + b for a, b in shapes
-        )  # The latent's width.
+        assert len(shapes) == products
+        assert all(32 in a + b for a, b in shapes)  # The latent's width.
 
 
 def test_nvtx_gets_the_same_ranges_and_ends_each_when_backward_has_a_thread(monkeypatch):
@@ -71,6 +70,7 @@ def test_nvtx_gets_the_same_ranges_and_ends_each_when_backward_has_a_thread(monk
         trainer.forward_backward(torch.randint(256, (1, 9)))
     assert sorted(ended) == list(range(1, len(started) + 1)) and set(started) == watcher.names
     assert {f"model.layers.1.mlp.experts {x}" for x in ("backward", "deferred")} <= watcher.names
+    assert "model.layers.1 reduction deferred" in watcher.names
     assert not any(module._forward_hooks for module in trainer.model.modules())
 
 

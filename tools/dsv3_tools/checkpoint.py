@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dsv3.cli import flags
 from dsv3.cli.output import print_json, say
+from dsv3.files import user_path
 
 _DTYPES = {"bfloat16": "bfloat16", "fp8": "float8_e4m3fn", "float32": "float32"}
 _SHOWN_OF_A_KIND = 10
@@ -68,7 +69,7 @@ def _convert(args: argparse.Namespace) -> int:
 
     from dsv3.checkpoint.convert import convert
 
-    console, target = Console(stderr=True), args.target.expanduser()
+    console, target = Console(stderr=True), user_path(args.target)
     columns = *Progress.get_default_columns(), DownloadColumn()
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal

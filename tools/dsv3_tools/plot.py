@@ -7,7 +7,7 @@ from pathlib import Path
 from dsv3.cli import flags
 from dsv3.cli.output import print_json, say
 from dsv3.errors import require
-from dsv3.files import file_error
+from dsv3.files import file_error, user_path
 from dsv3_tools import jobs, memory
 
 FORMATS = ".png", ".svg", ".pdf"
@@ -47,7 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    out = args.out.expanduser()
+    out = user_path(args.out)
     if out.suffix.lower() not in FORMATS:
         raise file_error(out, f"--out must be a file that ends in {', '.join(FORMATS)}.")
     require("matplotlib", "plot", "Drawing")

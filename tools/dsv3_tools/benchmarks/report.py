@@ -39,7 +39,7 @@ def machine(device: str) -> dict[str, Any]:
 
 def read_saved(path: Path) -> tuple[str, dict[tuple, float]]:
     """The hardware of a saved run, and its times."""
-    saved = read_json(path.expanduser())
+    saved = read_json(path)
     try:
         timed = [row for row in saved["results"] if 0 < (row.get("median_ms") or 0) < 1e12]
         return str(saved["hardware"]), {_key(row): float(row["median_ms"]) for row in timed}

@@ -54,7 +54,7 @@ def _heat(
     axes: Axes, steps: Any, rows: Any, values: np.ndarray, cmap: str, vmin: float, vmax: float
 ) -> Any:
     """A sample stands for the steps since the one before it."""
-    edges = np.append(0, steps) + 0.5, np.append(rows, rows[-1] + 1) - 0.5
+    edges = np.append(steps[0] - 1, steps) + 0.5, np.append(rows, rows[-1] + 1) - 0.5
     for axis in axes.xaxis, axes.yaxis:
         axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     return axes.pcolormesh(*edges, values.T, cmap=cmap, vmin=vmin, vmax=vmax, rasterized=True)

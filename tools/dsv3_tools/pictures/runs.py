@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from dsv3.errors import UsageError
-from dsv3.files import file_error, parse_json, text_lines
+from dsv3.files import file_error, parse_json, text_lines, user_path
 
 
 def log_in(run: Path, name: str) -> Path:
     """`run` is the run's folder, or the log itself."""
-    run = run.expanduser()
+    run = user_path(run)
     if run.is_dir() and not (run / name).exists():
-        raise file_error(run, f"there is no {name} here. Give a folder that `train` wrote.")
+        raise file_error(run, f"there is no {name} here. Give the --out of a run that has it.")
     return run / name if run.is_dir() else run
 
 

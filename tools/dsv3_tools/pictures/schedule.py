@@ -66,6 +66,8 @@ def draw(figure: Figure, args: Namespace) -> None:
 def _equal(args: Namespace) -> tuple[Job, list[dict[str, float]], str]:
     """The textbook's picture: forward, and each half of backward, take one unit in every stage."""
     layout = flags.layout_from(args)
+    if args.set or layout.tp * layout.cp * layout.ep * layout.expert_tp > 1:
+        raise UsageError("--set, --tp, --cp, --ep and --etp describe a model: give --model too.")
     layers = sum(layout.split) if layout.split else layout.stages
     job = jobs.job_from(
         Namespace(**vars(args) | {"model": "tiny", "set": [f"num_hidden_layers={layers}"]})
