@@ -14,7 +14,8 @@ from torch import Tensor
 import dsv3
 from dsv3_kernels import twins
 
-DEVICE, DTYPE, LIMIT = "cpu", torch.float32, 1e-5
+DEVICE, DTYPE = "cpu", torch.float32
+LIMIT = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}[DTYPE]
 TOKENS = 37  # No multiple of any tile.
 
 

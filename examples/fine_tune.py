@@ -19,8 +19,12 @@ STEPS, SEQUENCES_A_RANK, SEQ_LEN = 10, 4, 32
 
 
 def main(folder: str, text_file: str, out: str) -> None:
-    tokenizer = Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
-    ids = torch.tensor(tokenizer.encode(Path(text_file).read_text("utf-8")).ids)
+    if Path(out, "config.json").exists():
+        sys.exit(f"{out} already holds a model.")
+    tokenizer = Tokenizer.from_str(Path(folder, "tokenizer.json").read_text("utf-8"))
+    ids = torch.tensor(tokenizer.encode(Path(text_file).read_text("utf-8-sig")).ids)
+    if len(ids) <= SEQ_LEN:
+        sys.exit(f"{text_file} has {len(ids)} tokens, and a sequence takes {SEQ_LEN + 1}.")
     rows = ids.unfold(0, SEQ_LEN + 1, SEQ_LEN)
 
     layout = dsv3.Layout(ep=int(os.getenv("WORLD_SIZE", "1")))

@@ -11,7 +11,7 @@ import subprocess
 import sys
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model")
     parser.add_argument("--gpus", type=int, nargs="+", required=True)
@@ -19,6 +19,7 @@ def main() -> None:
     args, more = parser.parse_known_args()
 
     print(f"{'GPUs':>6}{'peak GiB':>10}{'est. days':>11}  layout")
+    answered = False
     for gpus in args.gpus:
         plan = ["plan", "--model", args.model, "--world-size", str(gpus), "--top", "1", "--json"]
         command = [sys.executable, "-m", "dsv3_tools", *plan, *more]
@@ -29,7 +30,9 @@ def main() -> None:
         best = json.loads(done.stdout)["layouts"][0]
         days = args.tokens / (best["estimated_tokens_per_s_per_gpu"] * gpus) / 86_400
         print(f"{gpus:>6}{best['peak_bytes'] / 2**30:>10.1f}{days:>11.1f}", "", *best["flags"])
+        answered = True
+    return 0 if answered else 2
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

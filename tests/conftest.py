@@ -9,6 +9,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["USE_HUB_KERNELS"] = "0"
 
+if torch.__version__ < "2.12":  # Its rule for meta tensors takes `out_dtype` for `beta`.
+    _RULES = torch.library.Library("aten", "IMPL")
+    _RULES.impl("addmm.dtype_out", lambda *_, out, **__: out, "Meta", allow_override=True)
+
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from dsv3 import __version__
 from dsv3.cli.failure import report
-from dsv3.cli.output import show_warning
+from dsv3.cli.output import say, show_warning
 from dsv3.config import parse_setting
 from dsv3.errors import UsageError, suggestion
 from dsv3.files import brief, file_error, line_of, parse_toml, read_text
@@ -92,18 +92,23 @@ def parse(
         parser.error(f"Give a command: {', '.join(commands)}.")
     if getattr(args, "config", None):
         words = len(args.innermost.prog.split()) - len(program.split())  # Two in `plot memory`.
-        options = _flags_from(args.config, args.innermost, args)
+        options = _flags_from(args.config, args, choices.choices.get("train", parser))
         args = parser.parse_args([*argv[:words], *options, *argv[words:]])
     del args.innermost
     return args
 
 
-def _flags_from(path: Path, parser: Parser, given: argparse.Namespace) -> list[str]:
-    """An option file, spelt as the flags that it stands for."""
-    text = read_text(path, MAX_OPTION_CHARACTERS)
+def _flags_from(path: Path, given: argparse.Namespace, train: Parser) -> list[str]:
+    """An option file, spelt as the flags that it stands for. A run's file serves the tools too."""
+    parser, text = given.innermost, read_text(path, MAX_OPTION_CHARACTERS)
+    if text.lstrip().startswith("{"):
+        raise file_error(path, "--config takes a TOML file of flags. Give config.json to --model.")
     options: dict[str, list[str]] = {}
     for key, value in parse_toml(text, path).items():
         flag, place = "--" + key.replace("_", "-"), [key]
+        if flag in train.flags and flag not in parser.flags:
+            say(f"{path}: passing over {key}, an option of train", aside=True)
+            continue
         try:
             words = _spelt(key, flag, value, parser)
             if options.setdefault(flag, words) != words:

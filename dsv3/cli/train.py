@@ -81,7 +81,7 @@ def run(args: Namespace) -> int:
     recipe = loop.Recipe(**{field.name: getattr(args, field.name) for field in fields(loop.Recipe)})
     trainer = recipe.trainer(model, setup.dtype)
     with run_folder.claimed(args.out, args.resume) as out:
-        job = Run(trainer, recipe, data, tokenizer, out, args.keep_checkpoints)
+        job = Run(trainer, recipe, data, tokenizer, out, args.keep_checkpoints, args.data)
         resumed = args.resume and job.resume()
         if saved and not resumed:
             raise UsageError(f"The checkpoints in {out} were removed just now. Start again.")

@@ -51,7 +51,7 @@ def _reference(setup: Setup, batch: flags.Batch, steps: int) -> "Reference":
     import torch
 
     from dsv3.parallel.build import build
-    from dsv3.parallel.capacity import require_room
+    from dsv3.parallel.capacity import SHRINK, require_room
     from dsv3.verification.reference import record
 
     weights = sum(p.numel() for p in build(setup.config, device="meta").parameters())
@@ -59,7 +59,7 @@ def _reference(setup: Setup, batch: flags.Batch, steps: int) -> "Reference":
         24 * weights,  # Float32 weights, gradients, two moments, and copies of the first two.
         setup.device,
         "the unsharded reference",
-        "Shrink it, as with --set num_hidden_layers=4 --set n_routed_experts=16.",
+        f"To verify a layout, {SHRINK}.",
     )
     setup.join()
     model = setup.fill(build(setup.config, device=setup.device, backend="eager", seed=setup.seed))

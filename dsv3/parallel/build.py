@@ -8,7 +8,7 @@ from dsv3.backends.fp8 import require_fp8
 from dsv3.config import Config
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel import launch
-from dsv3.parallel.capacity import require_room
+from dsv3.parallel.capacity import SHRINK, require_room
 from dsv3.parallel.fp8_weights import hold_in_fp8
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.parallelize import allocate, shard
@@ -46,7 +46,7 @@ def build(
         sum(p.numel() * max(p.itemsize, least) for p in held),
         device,
         "training it" if training else "holding it",
-        "Find a layout with `dsv3 plan`, or shrink it, as with --set num_hidden_layers=4.",
+        f"Find a layout with `dsv3 plan`, or {SHRINK}.",
     )
     allocate(model, device)
     return model

@@ -7,6 +7,7 @@ import torch
 from dsv3.errors import UsageError
 
 GIB = 2**30
+SHRINK = "--set a smaller num_hidden_layers, n_routed_experts, vocab_size or hidden_size"
 
 
 def require_room(needed: int, device: torch.device, what: str, fix: str) -> None:

@@ -15,7 +15,7 @@ from dsv3.parallel.mesh import Axis
 from dsv3.torch_private import functional_collectives as c10d
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # torch 2.11's compiler would hash one before it has fields.
 class Keep:
     """No communication. It is also the base of the other steps."""
 
@@ -75,7 +75,7 @@ class Own(Keep):
         return x.tensor_split(self.axis.size, 1)[self.axis.index]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AllToAll(_Collective):
     """Sends `send[r]` rows to rank r, and takes `receive[r]` rows from it."""
 

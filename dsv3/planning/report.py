@@ -72,12 +72,15 @@ class Report:
             key = [row["op"], row["pass"], row["m"], row["n"], row["k"], row.get("batch", 1)]
             for operand in row["gemm"].values():
                 key += [operand["dtype"], *(_spaced(operand[k]) for k in ("size", "stride"))]
-            names.setdefault((*key, _spaced(row.get("group_sizes", []))), []).append(row["name"])
+            key.append(_spaced(row.get("group_sizes", [])))
+            gathered = " ".join(name for name, view in row["gemm"].items() if "gathered" in view)
+            names.setdefault((*key, gathered), []).append(row["name"])
         views = [f"{x}_{what}" for x in ("a", "b", "out") for what in ("dtype", "size", "stride")]
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        writer.writerow(["count", "op", "pass", *"mnk", "batch", *views, "group_sizes", "example"])
-        for gemm, same in names.items():
-            writer.writerow([len(same), *gemm, _FORMULA.sub("'", _one_line(same[0]))])
+        last = "group_sizes", "example", "gathered"
+        writer.writerow(["count", "op", "pass", *"mnk", "batch", *views, *last])
+        for (*gemm, gathered), same in names.items():
+            writer.writerow([len(same), *gemm, _FORMULA.sub("'", _one_line(same[0])), gathered])
         return text.getvalue()
 
     def parameter_table(self) -> str:

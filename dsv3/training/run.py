@@ -41,6 +41,7 @@ class Run:
         tokenizer: Tokenizer | None,
         out: Path,
         keep: int,
+        data_path: Path | None,
     ) -> None:
         self.trainer, self.recipe, self.data = trainer, recipe, data
         self.tokenizer, self.out, self.mesh = tokenizer, out, parallel_of(trainer.model).mesh
@@ -49,6 +50,7 @@ class Run:
         settings = {k: v for k, v in asdict(recipe).items() if k not in _NO_BEARING}
         settings["dtype"] = str(compute_dtype(trainer.model)).removeprefix("torch.")
         settings["data"] = _fingerprint(data[0])
+        settings["data_path"] = data_path and str(data_path)
         settings["tokenizer"] = tokenizer and tokenizer.fingerprint()[:16]
         self.position = Position(0, 0, settings, {})
         self.stopped_by = 0  # A signal's number.
@@ -61,12 +63,16 @@ class Run:
             cause = f"the run is at step {saved.step}, past --steps {self.recipe.steps}."
             raise file_error(self.out, f"{cause} Give --steps {saved.step} or more.")
         if saved:
-            for message in _changes(saved.settings, self.position.settings):
+            was, now = saved.settings, self.position.settings
+            if was.get("data_path") and not now["data_path"]:
+                cause = f"the run was trained with --data {brief(was['data_path'])}."
+                raise file_error(self.out, f"{cause} Repeat its whole command, with --resume.")
+            for message in _changes(was, now):
                 warnings.warn(message, stacklevel=1)
             self.series.set_aside_after(saved.step)
             self.position = saved._replace(settings=self.position.settings)
-        elif (model := self.out / run_folder.MODEL / "config.json").exists():
-            warnings.warn(f"{model.parent} will be replaced when this run ends.", stacklevel=1)
+        else:
+            on_rank_zero(lambda: run_folder.keep_earlier(self.out))
         on_rank_zero(lambda: logs.rewind(self.out, saved))
         return bool(saved)
 
@@ -141,7 +147,7 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     for name in (name for name in new if name in old and old[name] != new[name]):
         if name in ("data", "tokenizer"):
             yield f"The {name} is not the one that the checkpoint was trained with."
-        else:
+        elif name != "data_path":
             was, now = ("the default" if v is None else brief(v) for v in (old[name], new[name]))
             effect = ", which moves the learning rate's schedule" * name.endswith("steps")
             yield f"--{name.replace('_', '-')} was {was} and is now {now}{effect}."

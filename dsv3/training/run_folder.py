@@ -1,5 +1,7 @@
 """The folder that a run writes into."""
 
+import os
+import shutil
 import time
 import warnings
 from collections.abc import Iterator
@@ -10,9 +12,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from dsv3.checkpoint.series import CHECKPOINTS
+from dsv3.checkpoint.step_folder import step_folders
 from dsv3.files import file_error
 from dsv3.parallel.launch import on_rank_zero
-from dsv3.training.logs import METRICS
+from dsv3.training.logs import EXPERT_LOAD, METRICS
 
 MODEL, PROFILE, TENSORBOARD, LOCK = "model", "profile", "tensorboard", ".lock"
 LOCK_SECONDS = 1  # For a run that was just killed to let go.
@@ -44,10 +47,34 @@ def claimed(out: Path | None, resume: bool) -> Iterator[Path]:
         yield on_rank_zero(claim)
 
 
+def keep_earlier(out: Path) -> None:
+    """Starting over must not lose a model that no checkpoint stands behind.
+
+    It stays in place as well, since it may be the one that the run starts from.
+    """
+    if not (out / MODEL / "config.json").exists():
+        return
+    kept = next(path for n in count(1) if not (path := out / f"earlier-{n}").exists())
+    shutil.copytree(out / MODEL, kept / MODEL, copy_function=_link)
+    for name in METRICS, EXPERT_LOAD:
+        if (out / name).exists():
+            (out / name).rename(kept / name)
+    message = f"{out / MODEL} will be replaced when this run ends. It is kept in {kept}."
+    warnings.warn(message, stacklevel=1)
+
+
+def _link(source: str, target: str) -> None:
+    """Saving replaces files and never rewrites them, so a hard link is as good as a copy."""
+    try:
+        os.link(Path(source).resolve(), target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
 def _refuse_a_run(out: Path) -> None:
     if any((out / name).exists() for name in (METRICS, MODEL, CHECKPOINTS)):
-        cause = "this folder already holds a run; add --resume to go on, or choose another --out."
-        raise file_error(out, cause)
+        go_on = "add --resume to go on, or " * bool(step_folders(out / CHECKPOINTS))
+        raise file_error(out, f"this folder already holds a run; {go_on}choose another --out.")
 
 
 def _create(out: Path | None) -> Path:

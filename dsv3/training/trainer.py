@@ -186,6 +186,9 @@ class Trainer:
                         "The optimizer already has state for weights that are not the float32 "
                         "masters. Give the Trainer a new one."
                     )
+                if state and "sum" in state and values.numel():  # torch 2.11's won't make it again.
+                    start = torch.full_like(values, group["initial_accumulator_value"])
+                    optimizer.state[values] = state | {"sum": start}
             group["params"][:] = [values for values in group["params"] if values.numel()]
         return optimizer
 

@@ -20,6 +20,7 @@ from dsv3.checkpoint.convert import convert
 from dsv3.cli import stopping
 from dsv3.errors import NotFiniteError, UsageError
 from dsv3.training.data import Sequences
+from dsv3_tools.__main__ import main as dsv3
 from tests.checkpoint.folders import differing, tensors_in
 from tests.checkpoint.runs import (
     after_step,
@@ -184,6 +185,26 @@ def test_resume_without_a_checkpoint_starts_over(unbroken, halfway, capsys):
         assert "starting at step 1" in capsys.readouterr().out
         assert checkpoints(folder) == ["step-2", "step-4"]
         assert metrics(folder) == metrics(unbroken)
+
+
+def test_starting_over_keeps_a_model_that_has_no_checkpoint(unbroken, out):
+    shutil.copytree(unbroken, out, ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(UsageError, match="holds a run; choose another"):
+        train(out)
+    with pytest.warns(UserWarning, match="kept in .*earlier-1"):
+        train(out, "--resume", "--steps=1", f"--model={out / 'model'}")
+    assert contents(out / "earlier-1/model") == contents(unbroken / "model")
+    assert contents(out / "model") != contents(unbroken / "model")
+    assert metrics(out / "earlier-1") == metrics(unbroken) and len(metrics(out)) == 1
+
+
+def test_resuming_without_the_runs_data_is_refused(out, capsys):
+    out.with_name("text.txt").write_text("Some words of my own. " * 9)
+    job = ["train", "--set=num_hidden_layers=1", "--seq-len=8", "--batch-size=2", f"--out={out}"]
+    assert dsv3([*job, "--steps=1", f"--data={out.with_name('text.txt')}"]) == 0
+    before = contents(out)
+    assert dsv3([*job, "--steps=2", "--resume"]) == 2
+    assert "trained with --data" in capsys.readouterr().err and contents(out) == before
 
 
 def test_folder_takes_one_run_at_a_time(unbroken, out):

@@ -112,6 +112,12 @@ def test_a_locale_without_our_letters_stops_nothing(monkeypatch):
     assert rb"\xd7" in out.buffer.getvalue()
 
 
+def test_a_runs_option_file_serves_the_other_commands(tmp_path, capsys):
+    (file := tmp_path / "run.toml").write_text('data = "a.txt"\nseq_len = 9')
+    assert parsed("verify", "--config", file).seq_len == 9
+    assert "passing over data" in capsys.readouterr().err
+
+
 def test_a_file_lists_prompts_and_a_flag_replaces_them(tmp_path):
     (file := tmp_path / "options.toml").write_text('prompt = ["a", "b,c"]\nprompt_ids = ["1", 2]')
     flags = "--prompt", "a", "--prompt", "b,c", "--prompt-ids", "1,2"
@@ -124,6 +130,7 @@ def test_a_file_lists_prompts_and_a_flag_replaces_them(tmp_path):
     [
         ("stepz = 3", "options.toml, line 1: there is no option 'stepz'. Did you mean steps?"),
         ("# steps: few\nsteps = 'many'", "line 2: argument --steps: 'many' is not a whole number"),
+        ('{"hidden_size": 8}', "Give config.json to --model"),
         ("sp = 1", "sp must be true or false"),
         ("schedule = 'GPIPE'", "Did you mean gpipe?"),
         ("seq_len = 8\nseq-len = 9", "line 2: seq-len has two different values"),

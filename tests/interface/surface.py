@@ -15,6 +15,7 @@ import dsv3
 import dsv3_kernels
 from dsv3.checkpoint.folder import Problem
 from dsv3.cli.main import Parser
+from dsv3.planning.report import Report as LayoutsReport
 from dsv3.presets import PRESETS
 from dsv3_kernels import twins
 from dsv3_tools.__main__ import COMMANDS, main
@@ -26,6 +27,8 @@ DOCUMENTS = {
     "verify": f"verify {SMALL} --device cpu",
     "generate": "generate --model TMP/run/model --prompt a --max-new-tokens 3 --speculate",
     "layouts": f"layouts {SMALL} --tp 2 --ep 2 --layers 1 --backend torch",
+    "layouts --fp8": f"layouts {SMALL} --layers 1 --backend triton --fp8 --recompute full",
+    "layouts --phase inference": f"layouts {SMALL} --layers 1 --backend torch --phase inference",
     "memory": f"memory {SMALL} --backend torch --gpu-memory 0.001",
     "plan": f"plan {SMALL} --backend torch --world-size 1 --recompute none --top 1",
     "bench": "bench routing --model tiny --device cpu --batch-size 1 --seq-len 8 --repeats 2",
@@ -104,6 +107,7 @@ def json_fields():
         found["checkpoint audit --json"] += [f"problems[].{name}" for name in Problem._fields]
         for log in "metrics.jsonl", "expert_load.jsonl":
             found[log] = list(_paths(json.loads(Path(folder, "run", log).read_text())))
+    found["layouts --format csv"] = LayoutsReport().csv().strip().split(",")
     return found
 
 

@@ -113,7 +113,8 @@ def test_zero_bubble_runs_each_gemm_once():
 
     want, upstream = outcome(stage, twins, [inputs[0], router, *inputs[2:]])
     x, *weights = (t.requires_grad_() for t in (inputs[0], router, *inputs[2:]))
-    y = stage(ops, x, *weights).clone()
+    graph = stage(ops, x, *weights)  # torch 2.11 needs it kept alive between the two halves.
+    y = graph.clone()
     with Calls() as first:
         _, groups = stage_backward_input([y], [upstream], [x], iter(weights))
     with Calls() as second:

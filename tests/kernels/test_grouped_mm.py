@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import dsv3_kernels
-from dsv3_kernels import ops
+from dsv3_kernels import ops, twins
 from tests.kernels.helpers import (
     Calls,
     assert_matches_twin,
@@ -145,3 +145,8 @@ def test_mistakes_are_named():
     }.items():
         with pytest.raises((ValueError, TypeError), match=message):
             ops.grouped_mm(*arguments)
+
+
+def test_the_twin_refuses_sizes_in_place_of_offsets():
+    with pytest.raises(ValueError, match="cumulative sum"):
+        twins.grouped_mm(torch.ones(10, 2), torch.ones(3, 2, 2), torch.tensor([4, 0, 6]).int())

@@ -38,7 +38,7 @@ class Spy(TorchDispatchMode):
             if func.namespace == "c10d":
                 boxed = next(a for a in args if isinstance(a, torch.ScriptObject))
                 group = dist.ProcessGroup.unbox(boxed)
-            elif "c10d" in func.namespace and name != "wait_tensor":
+            elif "c10d" in func.namespace and isinstance(args[-1], str):
                 group = _resolve_process_group(args[-1])
             where = (group.group_desc, tuple(dist.get_process_group_ranks(group))) if group else ()
             self.events.append(Event(name, tuple(tensors[0].shape), str(tensors[0].dtype), *where))

@@ -173,6 +173,13 @@ def test_formats_agree_on_how_many_linears_ran(capsys):
     assert "model.layers.{1-4}.mlp.gate.weight" in output(capsys, f"{flags} --format parameters")
 
 
+def test_the_csv_marks_each_operand_whose_rows_are_not_the_products(capsys):
+    text = output(capsys, "--layers 1 --phase forward --backend triton --format csv")
+    rows = list(csv.DictReader(io.StringIO(text)))
+    unlike = [row["op"] for row in rows if row["a_size"].split()[0] != row["m"]]
+    assert {*unlike} == {row["op"] for row in rows if row["gathered"] == "a"} == {"dsv3::expert_up"}
+
+
 @pytest.mark.parametrize(
     ("flags", "counts", "message"),
     [

@@ -2,6 +2,7 @@
 
 import argparse
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 from dsv3.cli import flags
@@ -71,9 +72,8 @@ def _convert(args: argparse.Namespace) -> int:
 
     console, target = Console(stderr=True), user_path(args.target)
     columns = *Progress.get_default_columns(), DownloadColumn()
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    bar = Progress(*columns, console=console, transient=True)
+    with bar if console.is_terminal else nullcontext():
         task = bar.add_task("Converting", total=None)
         specs = convert(
             args.source,

@@ -40,7 +40,8 @@ def add_job_flags(parser: ArgumentParser, counts: bool = True) -> None:
 
 def add_gpu_flags(parser: ArgumentParser, figures: tuple[str, ...], default: str | None) -> None:
     add = parser.add_argument_group("GPU", "Your own figures replace those of --gpu.").add_argument
-    add("--gpu", type=str.lower, choices=GPUS, default=default, help=f"default: {default}")
+    about = f"default: {default}" if default else "to say whether the run fits it"
+    add("--gpu", type=str.lower, choices=GPUS, default=default, help=about)
     for name in figures:
         flag, unit, about = FIGURES[name]
         kind = (

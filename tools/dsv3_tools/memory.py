@@ -66,7 +66,8 @@ def _print(report: dict[str, Any]) -> None:
     sizes = "static", "activation", "temporary", "pipeline_buffer", "peak"
     titles = "static", "activations", "temporary", "pipeline", "peak"
     rows = [
-        [s["stage"], ranges(s["layers"]), s["in_flight"], *(gib(s[f"{x}_bytes"]) for x in sizes)]
+        [s["stage"], ranges(s["layers"]) or "none", s["in_flight"]]
+        + [gib(s[f"{x}_bytes"]) for x in sizes]
         for s in report["stages"]
     ]
     print_table(["stage", "layers", "in flight", *titles], rows, right=2)
@@ -79,9 +80,10 @@ def _print(report: dict[str, Any]) -> None:
     say(f"Generating for this batch instead would keep a cache of {cache} on each rank.")
     if "fits" not in report:
         return
+    batch = "{batch_size} × {seq_len} tokens a step".format(**report)
     say(
-        f"It {'fits' if report['fits'] else 'does not fit'} {report['gpu']}: the peak is "
-        f"{gib(report['peak_bytes'])}, of {gib(report['usable_bytes'])} "
+        f"It {'fits' if report['fits'] else 'does not fit'} {report['gpu']} at {batch}: "
+        f"the peak is {gib(report['peak_bytes'])}, of {gib(report['usable_bytes'])} "
         f"beside a reserve of {gib(report['reserve_bytes'])} for the runtime."
     )
     for change in report["changes"]:

@@ -14,7 +14,10 @@ from dsv3_kernels.twins.sorting import combine, gather, sort
 def grouped_mm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
     """Each expert's rows of x [M, K] times its w[e].T -> [M, N]; zero past offsets[-1]."""
     check_grouped_mm(x, w, offsets)
-    *groups, rest = x.tensor_split(offsets.tolist())
+    ends = offsets.tolist()
+    if not torch.compiler.is_compiling() and ends != sorted(ends):
+        raise ValueError("offsets decrease: give each expert's end row, the sizes' cumulative sum")
+    *groups, rest = x.tensor_split(ends)
     products = [F.linear(rows, weight) for rows, weight in zip(groups, w, strict=True)]
     return torch.cat([*products, x.new_zeros(rest.shape[0], w.shape[1])])
 
