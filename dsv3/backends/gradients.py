@@ -87,7 +87,7 @@ class RMSNorm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.eps = eps
-        return rms_norm(x, weight, eps)
+        return _result(rms_norm(x, weight, eps))
 
     @staticmethod
     @once_differentiable
@@ -121,7 +121,7 @@ class SwiGLU(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, scale: Tensor | None) -> Tensor:
         ctx.save_for_backward(gate, up, scale)
         out = F.silu(gate).mul_(up)
-        return out if scale is None else out.mul_(scale.type_as(out))
+        return _result(out if scale is None else out.mul_(scale.type_as(out)))
 
     @staticmethod
     @once_differentiable
@@ -133,3 +133,8 @@ class SwiGLU(torch.autograd.Function):
             grad_up *= scale.type_as(up)
             grad_active *= scale.type_as(up)
         return torch.ops.aten.silu_backward(grad_active, gate), grad_up, grad_scale
+
+
+def _result(out: Tensor) -> Tensor:
+    """torch 2.11's compiler gives a gradient of zero to a result that was finished in place."""
+    return out.clone() if torch.compiler.is_compiling() else out
