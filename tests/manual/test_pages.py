@@ -47,7 +47,7 @@ def test_its_blocks_run_in_order(page, whole, short_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copy(ROOT / "README.md", ".")
-    if not (whole and "--out runs/short" in "".join(block.text for block in blocks(page))):
+    if not (whole and any("--out runs/short" in c for b in blocks(page) for c in b.commands)):
         shutil.copytree(short_run, "runs/short")
     names = {}
     for block in blocks(page):

@@ -102,6 +102,7 @@ def test_hooks_that_are_added_later_still_run_so_verify_sees_every_layer():
 
 
 @pytest.mark.slow
+@pytest.mark.xfail(torch.__version__ < "2.12", reason="its compiler keeps as much as without")
 def test_selective_recomputation_still_saves_memory():
     def kept(recompute):
         sizes = []
