@@ -64,7 +64,7 @@ class Run:
             raise file_error(self.out, f"{cause} Give --steps {saved.step} or more.")
         if saved:
             was, now = saved.settings, self.position.settings
-            if was.get("data_path") and not now["data_path"]:
+            if was.get("data_path") and not now["data_path"] and saved.step < self.recipe.steps:
                 cause = f"the run was trained with --data {brief(was['data_path'])}."
                 raise file_error(self.out, f"{cause} Repeat its whole command, with --resume.")
             for message in _changes(was, now):
