@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,6 +14,7 @@ if torch.__version__ < "2.12":  # Its rule for meta tensors takes `out_dtype` fo
     _RULES = torch.library.Library("aten", "IMPL")
     _RULES.impl("addmm.dtype_out", lambda *_, out, **__: out, "Meta", allow_override=True)
 
+gc.set_threshold(50_000)  # Each full collection walks all of torch and transformers.
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

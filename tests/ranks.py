@@ -1,5 +1,6 @@
 """Starting Gloo ranks on loopback. It takes seconds, so one launch should serve many checks."""
 
+import gc
 import json
 import os
 import socket
@@ -58,6 +59,7 @@ def _rank(rank, count, folder, function, arguments):
 
 
 def _main(count, folder, module, name, arguments):
+    gc.set_threshold(50_000)  # As in conftest.py.
     import torch.multiprocessing
 
     # Forking after the imports pays for them once.
