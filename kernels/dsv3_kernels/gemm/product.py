@@ -18,14 +18,15 @@ from dsv3_kernels.gemm.operands import (
     weight_operand,
 )
 from dsv3_kernels.gemm.schedule import find_tile, group_rows, row_programs, table_slots, tile_table
-from dsv3_kernels.gemm.tiles import Tile, candidates
+from dsv3_kernels.gemm.tiles import MANY, Tile, candidates, family_of
 from dsv3_kernels.target import Target, custom_op, target_of
 
 
 @triton.jit(do_not_specialize=["E", "M"])
 def grouped_mm_kernel(
     x, w, x2, w2, out, offsets, E, M, N, K,
-    TRANSPOSED: tl.constexpr, TRANSPOSED2: tl.constexpr, SLOTS: tl.constexpr, FLATTEN: tl.constexpr,
+    TRANSPOSED: tl.constexpr, TRANSPOSED2: tl.constexpr, SLOTS: tl.constexpr,
+    FLATTEN: tl.constexpr, IN_TURN: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     table, tiles = tile_table(offsets, E, M, N, BM, BN, SLOTS)
@@ -38,7 +39,11 @@ def grouped_mm_kernel(
         for k in range(0, K, BK):
             weight = load_weight(w, expert, n, k, N, K, BN, BK, TRANSPOSED)
             total = tl.dot(load(rows, k, K, BK), weight, total, PRECISION)
-            if x2 is not None:
+            if x2 is not None and not IN_TURN:
+                weight = load_weight(w2, expert, n, k, N, K, BN, BK, TRANSPOSED2)
+                total = tl.dot(load(rows2, k, K, BK), weight, total, PRECISION)
+        if IN_TURN:
+            for k in range(0, K, BK):
                 weight = load_weight(w2, expert, n, k, N, K, BN, BK, TRANSPOSED2)
                 total = tl.dot(load(rows2, k, K, BK), weight, total, PRECISION)
         result, parts = select(out, first, count, BM), slices(total, BS)
@@ -80,6 +85,9 @@ def _launch(
 ) -> None:
     rows, (experts, n, k) = x.shape[0], w.shape
     transposed = is_transposed(w), w2 is not None and is_transposed(w2)
+    # From sm_90 on, two products chained in one loop would drain the tensor cores on every step.
+    # Before, nothing drains, and the pointers of two loops would not fit the registers.
+    in_turn = x2 is not None and family_of(target, MANY) >= 90
 
     def run(tile: Tile) -> None:
         target.launch(
@@ -88,12 +96,12 @@ def _launch(
             None if x2 is None else rows_operand(x2, tile, [tile.m, tile.k]),
             None if w2 is None else weight_operand(w2, tile),
             rows_operand(out, tile, [tile.m, tile.slice]), offsets, experts, rows, n, k,
-            *transposed, table_slots(experts), tile.flatten, **tile.options(),
+            *transposed, table_slots(experts), tile.flatten, in_turn, **tile.options(),
         )  # fmt: skip
 
     operands = [t for t in (x, w, x2, w2, out) if t is not None]
     tiles = candidates(target, operands, rows / experts, may_flatten=x2 is None)
     tiles = [tile.fitted(n, k) for tile in tiles]
-    if x2 is not None:  # A step holds two pairs of operands.
+    if x2 is not None and not in_turn:  # A step holds two pairs of operands.
         tiles = [tile._replace(k=tile.k // 2) for tile in tiles]
-    run(target.choose(("grouped_mm", x.dtype, w.shape, transposed), tiles, run))
+    run(target.choose(("grouped_mm", x.dtype, w.shape, transposed, x2 is None), tiles, run))
