@@ -6,6 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsv3_kernels import ops, twins
+from dsv3_kernels.fp8 import layers
+from dsv3_kernels.fp8 import ops as fp8
 from dsv3_kernels.target import Gpu, Target, pinned
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -47,6 +49,25 @@ def assert_matches_twin(function, *inputs):
     for ours, theirs in zip(got, want, strict=True):
         assert_near(ours, theirs, inputs[0].dtype)
     return got
+
+
+def bits(x):
+    """Integers that are equal where the bits are: a NaN equals itself, and -0 differs from 0."""
+    return x.detach().view(
+        {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize]
+    )
+
+
+def assert_repeats_its_bits(run, times=300):
+    """run() gives the same tensors each time. The device counts, so the host waits only once."""
+    with poisoned():  # Or a store that is lost would leave the last run's right value in place.
+        first = [bits(x).clone() for x in run()]
+        changed = torch.zeros(len(first), dtype=torch.int64, device=DEVICE)
+        for _ in range(times):
+            changed += torch.stack(
+                [(bits(x) != y).any() for x, y in zip(run(), first, strict=True)]
+            )
+    assert not changed.any(), f"in {times} runs, each result changed {changed.tolist()} times"
 
 
 @contextmanager
@@ -104,3 +125,26 @@ def layer_inputs(tokens, hidden, width, experts, top_k, dtype=torch.float32, ski
 
 def layer(ids, **options):
     return lambda module, x, weights, *w: module.experts(x, weights, ids, *w, **options)
+
+
+def sunk_gradients(ids, inputs):
+    """Float32 buffers of ones, after the expert layer has added its weights' gradients to them."""
+    x, buffers = inputs[0], [torch.ones_like(w, dtype=torch.float32) for w in inputs[2:]]
+    sinks = [lambda add, buffer=buffer: add(buffer) for buffer in buffers]
+    layer(ids, sinks=sinks)(ops, x.detach().requires_grad_(), *inputs[1:]).backward(x)
+    return buffers
+
+
+def fp8_layer(ids, inputs, sunk=False):
+    """The FP8 expert layer's result and gradients. If `sunk`, the weights' are added to ones."""
+    x, weights, *stacks = leaves = [t.detach().requires_grad_() for t in inputs]
+    buffers = [torch.ones_like(w, dtype=torch.float32) for w in stacks if sunk]
+    sinks = [lambda add, buffer=buffer: add(buffer) for buffer in buffers] or [None] * 3
+    held = tuple(
+        layers.Weight(*fp8.blocks(w.detach(), True), source=w, sink=sink)
+        for w, sink in zip(stacks, sinks, strict=True)
+    )
+    mover = layers.Mover(ops.combine, lambda x: fp8.rows(x.detach(), True))
+    y = layers.experts(fp8, mover, x, weights, ops.sort(ids, len(stacks[0])), None, held)
+    y.backward(x.detach())
+    return [y, *(t.grad for t in leaves if t.grad is not None), *buffers]

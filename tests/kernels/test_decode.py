@@ -8,6 +8,7 @@ import torch
 
 from dsv3_kernels import decode, ops, twins
 from dsv3_kernels.target import Target, pinned
+from tests.kernels.helpers import assert_repeats_its_bits
 from tests.ranks import run
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -60,6 +61,14 @@ def test_it_is_attention_over_each_querys_own_keys(shape, dtype, attend):
 @pytest.mark.parametrize("lengths", [[32771], [4096, 1, 777], [130] * 300])
 def test_every_tile_is_right_on_a_gpu(lengths, heads, dtype):
     check(*problem(lengths, 1, heads, 512, 64, dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [128, 32, 16])
+@pytest.mark.parametrize("lengths", [[32771], [1030] * 300], ids=["split", "whole"])
+def test_every_tile_repeats_its_bits_on_a_gpu(lengths, heads):
+    arguments = problem(lengths, 1, heads, 512, 64, torch.bfloat16)
+    assert_repeats_its_bits(lambda: [ops.attend_latent(*arguments, SCALE)], times=1000)
 
 
 @pytest.mark.parametrize("arch", [80, 89, 90])

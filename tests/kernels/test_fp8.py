@@ -12,7 +12,18 @@ from dsv3_kernels import ops, twins
 from dsv3_kernels.fp8 import ops as kernels
 from dsv3_kernels.target import Target, pinned
 from tests.fp8.oracle import E4M3, by_tiles, numbers, same_bits
-from tests.kernels.helpers import DEVICE, Calls, ends, every_dtype, poisoned, randn, tiles_of
+from tests.kernels.helpers import (
+    DEVICE,
+    Calls,
+    assert_repeats_its_bits,
+    ends,
+    every_dtype,
+    fp8_layer,
+    layer_inputs,
+    poisoned,
+    randn,
+    tiles_of,
+)
 
 ROWS, COLUMNS, BLOCKS = (1, 128), (128, 1), (128, 128)
 every_tile = pytest.mark.parametrize("tile", [ROWS, COLUMNS, BLOCKS], ids=str)
@@ -164,6 +175,14 @@ def test_a_gpus_own_tiles_and_descriptors(arch, choice, sizes):
 def test_gemms_at_real_sizes(sizes, choice):
     with tiles_of(0, choice):
         check_gemms(kernels, sizes, 576 if sizes == 4096 else 2048, 7168, torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "choice"), [(4096, 0), (4096, 1), (300, 0), (2, 0)])
+def test_the_expert_layer_repeats_its_bits(tokens, choice):
+    ids, inputs = layer_inputs(tokens, 2048, 1408, 16, 4, torch.bfloat16, skip=0.05)
+    with tiles_of(0, choice):
+        assert_repeats_its_bits(lambda: fp8_layer(ids, inputs) + fp8_layer(ids, inputs, sunk=True))
 
 
 @pytest.mark.parametrize("width", [40, 300])

@@ -8,6 +8,7 @@ from tests.kernels.helpers import (
     DEVICE,
     assert_matches_twin,
     assert_near,
+    assert_repeats_its_bits,
     ends,
     every_dtype,
     layer,
@@ -15,6 +16,7 @@ from tests.kernels.helpers import (
     outcome,
     poisoned,
     randn,
+    sunk_gradients,
     tiles_of,
 )
 from tests.kernels.test_grouped_mm import SKEWED, check
@@ -47,9 +49,14 @@ def test_expert_layer_matches_the_twin_and_repeats_its_bits(sizes, choice):
     ids, inputs = layer_inputs(*sizes, BF16, skip=0.05)
     with tiles_of(0, choice), poisoned():
         assert_matches_twin(layer(ids), *inputs)
-        first, upstream = outcome(layer(ids), ops, inputs)
-        for _ in range(5):
-            assert all(map(torch.equal, outcome(layer(ids), ops, inputs, upstream)[0], first))
+        upstream = randn(*inputs[0].shape, dtype=BF16)
+        assert_repeats_its_bits(lambda: outcome(layer(ids), ops, inputs, upstream)[0])
+
+
+@pytest.mark.parametrize("name", ["v3", "prefill"])
+def test_adding_to_gradient_buffers_repeats_its_bits(name):
+    ids, inputs = layer_inputs(*LAYERS[name], BF16)
+    assert_repeats_its_bits(lambda: sunk_gradients(ids, inputs))
 
 
 def test_tuned_sinks_add_each_micro_batch_once():
