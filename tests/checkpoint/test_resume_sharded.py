@@ -46,6 +46,11 @@ def _copy(source, target):
     return target
 
 
+def _before(folder, number):
+    """The run whose checkpoint the layout of this number takes over."""
+    return folder / (f"{number - 1}" if number else "alone")
+
+
 def _on_rank(folder, layouts):
     folder, rank, seen = Path(folder), dist.get_rank(), {}
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(dist.get_world_size()))
@@ -53,8 +58,8 @@ def _on_rank(folder, layouts):
         train(folder / f"{number}", *layout.split())
         train(_copy(folder / f"{number}", folder / f"{number}-same"), "--resume", *layout.split())
     for number, layout in enumerate(in_float32(layouts)):
-        source = folder / (f"{number - 1}" if number else "alone")
-        train(_copy(source, folder / f"{number}-other"), "--resume", *layout.split())
+        other = _copy(_before(folder, number), folder / f"{number}-other")
+        train(other, "--resume", *layout.split())
 
     groups = dist.get_pg_count()
     out, layout = folder / "troubled", layouts[0].split()
@@ -92,7 +97,7 @@ def assert_equal_to_rounding(ours, theirs):
         assert a == pytest.approx(b, rel=1e-5)
     expected, found = saved_tensors(theirs), saved_tensors(ours)
     for name in (name for name in expected if not name.startswith("random.")):
-        assert (found[name] - expected[name]).norm() <= 1e-4 * expected[name].norm(), name
+        assert (found[name] - expected[name]).norm() <= 2e-5 * expected[name].norm(), name
 
 
 def test_same_layout_resumes_bit_for_bit(launch, tmp_path):
@@ -104,13 +109,18 @@ def test_same_layout_resumes_bit_for_bit(launch, tmp_path):
         assert not differing(tensors_in(converted), tensors_in(run / "model")), layout
 
 
-def test_other_layout_and_world_size_resume_to_rounding(launch, unbroken, out):
+def test_other_layout_and_world_size_resume_to_rounding(launch, out):
+    """Each is compared with the run that wrote its checkpoint, so that both have its first steps.
+
+    Adam's first update is lr · g / (|g| + 1e-8), which magnifies the rounding of a gradient near
+    zero. Layouts that each start from step 0 end a hundred times further apart than these do.
+    """
     folder, _, layouts = launch
     for number in range(len(in_float32(layouts))):
-        assert_equal_to_rounding(folder / f"{number}-other", unbroken)
+        assert_equal_to_rounding(folder / f"{number}-other", _before(folder, number))
         alone = copy_at_step_2(folder / f"{number}", out.with_name(f"{number}"))
         train(alone, "--resume")
-        assert_equal_to_rounding(alone, unbroken)
+        assert_equal_to_rounding(alone, folder / f"{number}")
 
 
 def test_signal_full_disk_and_damage_on_one_rank_reach_all(launch):
