@@ -36,8 +36,8 @@ def like(request, monkeypatch):
 
 def assert_near(ours, exact, dtype):
     assert ours.shape == exact.shape
-    if exact.numel():
-        assert (ours.cpu() - exact).abs().max() <= LIMITS[dtype] * exact.abs().max()
+    if exact.numel():  # Where the answer is zero, float64 has rounding of its own.
+        assert (ours.cpu() - exact).abs().max() <= LIMITS[dtype] * exact.abs().max() + 1e-13
 
 
 def assert_matches(call, inputs, like):
