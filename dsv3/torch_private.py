@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+from torch.nn.attention import SDPBackend
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -78,9 +79,30 @@ def is_watched() -> bool:
 
 
 def lower_right_mask(queries: int, keys: int) -> torch.Tensor:
-    """`causal_lower_right`, whose tensor subclass can't be made under a dispatch mode."""
+    """`causal_lower_right`, without the [2, queries, keys] floats that it would allocate.
+
+    Its tensor subclass can't be made under a dispatch mode.
+    """
     with _disable_current_modes():
-        return causal_lower_right(queries, keys)
+        mask = causal_lower_right(0, 0)
+    mask.seq_len_q, mask.seq_len_kv = queries, keys
+    return mask
+
+
+@torch.compiler.assume_constant_result
+def sdpa_picks_cudnn(device: torch.device, dtype: torch.dtype, width: int, value: int) -> bool:
+    """Whether SDPA trains plain causal attention of these widths by cuDNN.
+
+    That depends on the GPU, cuDNN's version and torch's settings. Meta stands for an H100.
+    """
+    if device.type != "cuda":
+        return device.type == "meta" and dtype.itemsize == 2
+    with _disable_current_modes(), torch.enable_grad():
+        q, v = (
+            torch.empty(1, 1, 128, n, device=device, dtype=dtype, requires_grad=True)
+            for n in (width, value)
+        )
+        return torch._fused_sdp_choice(q, q, v, is_causal=True) == int(SDPBackend.CUDNN_ATTENTION)
 
 
 def softmax_backward(grad: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from dsv3.backends.eager import Backend
 from dsv3.backends.fast import TorchBackend
+from dsv3.config import Config
 from dsv3.errors import UsageError
 
 NAMES = ("auto", "eager", "torch", "triton")
+AUTO_ON_GPU = "triton with cuDNN"  # What `auto` picks there. The planner asks for it without a GPU.
 
 
 def get_backend(name: str) -> Backend:
-    if name not in NAMES:
+    if name not in (*NAMES, AUTO_ON_GPU):
         raise UsageError(f"There is no backend {name!r}; use one of {', '.join(NAMES)}.")
     if name == "eager":
         return Backend()
@@ -25,9 +27,23 @@ def get_backend(name: str) -> Backend:
         return TorchBackend()
     if not find_spec("triton"):
         raise UsageError("The triton backend needs triton: `pip install triton` (Linux only).")
-    from dsv3.backends.kernels import TritonBackend
+    from dsv3.backends.kernels import TritonBackend, TritonWithCudnn
 
-    return TritonBackend()
+    return TritonWithCudnn() if name == AUTO_ON_GPU else TritonBackend()
+
+
+def attention_kernel(
+    backend: Backend,
+    config: Config,
+    seq_len: int,
+    cp: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> str:
+    """Whose attention a `triton` backend runs on such rows, for commands to print."""
+    width = config.qk_nope_head_dim + config.qk_rope_head_dim
+    q = torch.empty(0, seq_len // cp, 1, width, dtype=dtype, device=device)
+    return "cuDNN" if backend.joins_keys(q, seq_len, config.v_head_dim) else "our kernel"
 
 
 class Auto:
@@ -38,7 +54,7 @@ class Auto:
     def __init__(self) -> None:
         self.plain = TorchBackend()
         usable = torch.backends.cuda.is_built() and find_spec("triton")
-        self.kernels = get_backend("triton") if usable else self.plain
+        self.kernels = get_backend(AUTO_ON_GPU) if usable else self.plain
 
     def on(self, device: torch.device) -> Backend:
         return self.kernels if self.kernels.supports(device) else self.plain

@@ -1,5 +1,6 @@
 """The reference: each operation as the paper states it. The others are checked against it."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +9,11 @@ from torch import Tensor
 
 from dsv3.torch_private import lower_right_mask
 from dsv3_kernels import twins
+from dsv3_kernels.twins.decode import without_cudnn
 from dsv3_kernels.twins.pointwise import widen
+
+# Rows up to this length, and so all of prefill's, don't repay cuDNN's plan for each new length.
+SHORT = 2048
 
 
 class Backend:
@@ -51,15 +56,28 @@ class Backend:
         turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1 if interleaved else -2)
         return torch.cat([plain, turned.flatten(-2).type_as(x)], -1)
 
+    def joins_keys(self, q: Tensor, keys: int, value_width: int) -> bool:
+        """Whether `attention` would copy the rotary key to every head, for q over that many keys.
+
+        The model then makes that copy itself, where selective recomputation can drop it.
+        """
+        return True
+
+    def attention(self, q: Tensor, k: Tensor, k_rope: Tensor, v: Tensor, scale: float) -> Tensor:
+        """Causal attention, equation (10), with the arguments of `dsv3_kernels.attention`."""
+        return self.attend(q, whole_keys(k, k_rope), v, scale)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """(10), on [B, S, H, width]. Where queries are fewer than keys, they are the last ones."""
+        """The same over whole keys [B, T, H, N+R], by torch's SDPA."""
         width = v.shape[-1]
         if q.is_cpu:  # With unequal widths the CPU would store all S × S scores.
             widest = max(width, q.shape[-1])
             q, k, v = (_padded(t, widest) for t in (q, k, v))
         mask = None if q.shape[1] == k.shape[1] else lower_right_mask(q.shape[1], k.shape[1])
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
+        prefill = q.shape[2] <= SHORT and not torch.is_grad_enabled()
+        with without_cudnn(q) if prefill else nullcontext():
+            out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
         return out.transpose(1, 2)[..., :width]
 
     def attend_latent(
@@ -119,6 +137,13 @@ class Backend:
                 y = self.linear(self.swiglu(self.linear(u, w_gate), self.linear(u, w_up)), w_down)
                 out.index_add_(0, token, weights[token, slot, None] * y)
         return out.type_as(x)
+
+
+def whole_keys(k: Tensor, k_rope: Tensor) -> Tensor:
+    """Equation (4): each head's own key [B, T, H, N], then a copy of the rotary key [B, T, R]."""
+    if not k_rope.shape[-1]:
+        return k
+    return torch.cat([k, k_rope.unsqueeze(2).expand(*k.shape[:3], -1)], -1)
 
 
 def _ranking(values: Tensor) -> Tensor:

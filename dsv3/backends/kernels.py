@@ -1,4 +1,4 @@
-"""The `triton` backend. Dense matmuls and attention stay with torch's own kernels."""
+"""The `triton` backend. Dense matmuls stay with torch's own kernels."""
 
 from typing import Any
 
@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from dsv3.backends.eager import SHORT
 from dsv3.backends.fast import TorchBackend, autocasting
 from dsv3.backends.gradients import float_linear, linear_grads
 from dsv3.backends.sinks import sink_of
+from dsv3.torch_private import sdpa_picks_cudnn
 from dsv3_kernels import ops
 from dsv3_kernels.contracts import Sink
 from dsv3_kernels.fp8 import ops as fp8_ops
@@ -30,6 +32,12 @@ class TritonBackend(TorchBackend):
     def supports(self, device: torch.device) -> bool:
         return ops.supports(device)
 
+    def joins_keys(self, q: Tensor, keys: int, value_width: int) -> bool:
+        return False
+
+    def attention(self, q: Tensor, k: Tensor, k_rope: Tensor, v: Tensor, scale: float) -> Tensor:
+        return ops.attention(q, k, k_rope, v, scale)
+
     def gate(self, x: Tensor, weight: Tensor, bias: Tensor | None, **rule: Any) -> tuple:
         learning = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         if learning and x.dtype == weight.dtype and not autocasting(x):
@@ -48,6 +56,21 @@ class TritonBackend(TorchBackend):
     ) -> Tensor:
         sinks = sink_of(gate), sink_of(up), sink_of(down)
         return ops.experts(x, weights, experts, gate, up, down, size=pairs, sinks=sinks)
+
+
+class TritonWithCudnn(TritonBackend):
+    """What `auto` runs on a GPU. Long, plain causal rows stay with cuDNN, where torch offers it,
+    since no measurement shows our kernel ahead there."""
+
+    def joins_keys(self, q: Tensor, keys: int, value_width: int) -> bool:
+        if q.shape[1] != keys or keys <= SHORT:
+            return False
+        return sdpa_picks_cudnn(q.device, q.dtype, q.shape[-1], value_width)
+
+    def attention(self, q: Tensor, k: Tensor, k_rope: Tensor, v: Tensor, scale: float) -> Tensor:
+        if not k_rope.shape[-1] and self.joins_keys(q, k.shape[1], v.shape[-1]):
+            return self.attend(q, k, v, scale)
+        return super().attention(q, k, k_rope, v, scale)
 
 
 class _Gate(torch.autograd.Function):

@@ -79,10 +79,16 @@ class Setup:
             fill_fresh(model)
         return model
 
-    def describe(self, model: "DeepseekV3") -> str:
-        backend, usual = model.backend.on(self.device).name, Layout(dp=1, etp=1)
+    def describe(self, model: "DeepseekV3", seq_len: int = 1) -> str:
+        from dsv3.backends import attention_kernel
+
+        picked, usual = model.backend.on(self.device), Layout(dp=1, etp=1)
+        backend = picked.name
         if backend == "triton" and self.device.type == "cpu":
             backend += " (interpreted)"
+        elif backend == "triton":
+            rows = self.config, seq_len, self.layout.cp, self.dtype, self.device
+            backend += f" (attention by {attention_kernel(picked, *rows)})"
         chosen = ((f.name, getattr(self.layout, f.name)) for f in fields(Layout))
         layout = " ".join(f"{k}={v}" for k, v in chosen if v != getattr(usual, k))
         ranks = self.layout.least_world_size

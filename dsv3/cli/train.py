@@ -85,7 +85,7 @@ def run(args: Namespace) -> int:
         resumed = args.resume and job.resume()
         if saved and not resumed:
             raise UsageError(f"The checkpoints in {out} were removed just now. Start again.")
-        say(f"Training {args.model} with {setup.describe(model)}", aside=args.json)
+        say(f"Training {args.model} with {setup.describe(model, batch.seq_len)}", aside=args.json)
         say(
             f"{recipe.steps} steps of {batch.size} × {batch.seq_len} tokens, "
             f"from {len(data[0]):,} sequences, into {out}",

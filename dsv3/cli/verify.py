@@ -32,7 +32,7 @@ def run(args: Namespace) -> int:
 
     reference = _reference(setup, batch, args.steps)
     model = setup.model(training=True)
-    say(f"Verifying {args.model} with {setup.describe(model)}", aside=args.json)
+    say(f"Verifying {args.model} with {setup.describe(model, batch.seq_len)}", aside=args.json)
     trainer = Trainer(
         model, lr=LR, micro_batch_size=batch.micro_size, dtype=setup.dtype, fp8=setup.fp8
     )

@@ -28,7 +28,7 @@ def prefill_core(
     cache[:, start:stop] = torch.cat([latent, k_rope], -1)
     if start:
         latent, k_rope = cache[:, :stop].type_as(q).split([latent.shape[-1], k_rope.shape[-1]], -1)
-    return attention.backend.attend(q, *attention.keys_values(latent, k_rope), attention.scale)
+    return attention.attend(q, *attention.keys_values(q, latent, k_rope))
 
 
 def absorbed_core(

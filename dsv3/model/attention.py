@@ -2,24 +2,25 @@
 
 from collections.abc import Callable
 
-import torch
 from einops import rearrange
 from torch import Tensor, nn
 
 from dsv3.backends import Backend
+from dsv3.backends.eager import whole_keys
 from dsv3.config import Config
 from dsv3.model.layers import Linear, RMSNorm
 from dsv3.model.rope import Rotary, softmax_scale
 
 LATENT_EPS = 1e-6  # The published code uses this for both latents, whatever `rms_norm_eps` says.
 
+Keys = tuple[Tensor, Tensor, Tensor]  # [B, T, H, N], [B, T, R] and the values [B, T, H, value]
 # (attention, queries [B, S, H, N+R], latent [B, S, C], rotary key [B, S, R]) -> [B, S, H, value]
 Core = Callable[["Attention", Tensor, Tensor, Tensor], Tensor]
 
 
 def whole_sequence(attention: "Attention", q: Tensor, latent: Tensor, k_rope: Tensor) -> Tensor:
     """The plain core (10). Context parallelism and the generation cache bring their own."""
-    return attention.backend.attend(q, *attention.keys_values(latent, k_rope), attention.scale)
+    return attention.attend(q, *attention.keys_values(q, latent, k_rope))
 
 
 class Attention(nn.Module):
@@ -59,11 +60,25 @@ class Attention(nn.Module):
         q = self.q_b_proj(q_latent) if self.config.q_lora_rank else self.q_proj(q_latent)
         return self.rotate(rearrange(q, "b s (h w) -> b s h w", w=self.q_width), rotary)
 
-    def keys_values(self, latent: Tensor, k_rope: Tensor) -> tuple[Tensor, Tensor]:
-        """(2), (4) and (5). All heads share the one rotary key."""
+    def keys_values(self, q: Tensor, latent: Tensor, k_rope: Tensor) -> Keys:
+        """Each head's own key, the rotary key that all share, and the values.
+
+        Where the backend wants whole keys for these queries, the first holds the second too.
+        """
+        if not self.backend.joins_keys(q, latent.shape[1], self.config.v_head_dim):
+            k, v = self.up_project(latent, None)
+            return k, k_rope, v
+        k, v = self.up_project(latent, k_rope)
+        return k, k_rope[..., :0], v
+
+    def up_project(self, latent: Tensor, k_rope: Tensor | None) -> tuple[Tensor, Tensor]:
+        """(2) and (5), and with a rotary key also (4)."""
         kv = rearrange(self.kv_b_proj(latent), "b s (h w) -> b s h w", w=self.kv_width)
-        k_nope, v = kv.split([self.config.qk_nope_head_dim, self.config.v_head_dim], -1)
-        return torch.cat([k_nope, k_rope.unsqueeze(2).expand(*kv.shape[:3], -1)], -1), v
+        k, v = kv.split([self.config.qk_nope_head_dim, self.config.v_head_dim], -1)
+        return k if k_rope is None else whole_keys(k, k_rope), v
+
+    def attend(self, q: Tensor, k: Tensor, k_rope: Tensor, v: Tensor) -> Tensor:
+        return self.backend.attention(q, k, k_rope, v, self.scale)
 
     def rotate(self, heads: Tensor, rotary: Rotary) -> Tensor:
         return self.backend.rotate(heads, rotary.cos, rotary.sin, self.config.rope_interleave)

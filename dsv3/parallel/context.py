@@ -42,9 +42,9 @@ def _attend(axis: Axis, attention: Attention, q: Tensor, latent: Tensor, k_rope:
     piece = q.shape[1] // 2
     ends = (axis.index + 1) * piece, (2 * axis.size - axis.index) * piece
     compressed = all_positions(torch.cat([latent, k_rope], -1), SumScatter(axis))[:, : ends[1]]
-    k, v = attention.keys_values(*compressed.split([latent.shape[-1], k_rope.shape[-1]], -1))
+    keys = attention.keys_values(q, *compressed.split([latent.shape[-1], k_rope.shape[-1]], -1))
     heads = [
-        attention.backend.attend(queries, k[:, :end], v[:, :end], attention.scale)
+        attention.attend(queries, *(x[:, :end] for x in keys))
         for queries, end in zip(q.chunk(2, 1), ends, strict=True)
     ]
     return torch.cat(heads, 1)

@@ -16,7 +16,7 @@ from dsv3.model.attention import Attention
 from dsv3.model.layers import MLP, RMSNorm
 
 # None of these communicates, so `selective` never repeats a collective.
-CHEAP_STEPS = {RMSNorm: ["forward"], Attention: ["queries", "keys_values"], MLP: ["activation"]}
+CHEAP_STEPS = {RMSNorm: ["forward"], Attention: ["queries", "up_project"], MLP: ["activation"]}
 
 
 def recompute_blocks(blocks: Iterable[nn.Module]) -> None:

@@ -102,11 +102,17 @@ def attention_flops(op: Any, args: tuple, kwargs: dict[str, Any]) -> int:
     if name == "dsv3::attend_latent":
         q, cache, _, latent = args[:4]
         return 2 * math.prod(q.shape[:3]) * cache.shape[1] * (q.shape[3] + latent)
-    if not name.startswith("aten::_scaled_dot_product"):
+    if name in ("dsv3::attention", "dsv3::attention_query_grad"):  # That one stands for backward.
+        batch, queries, heads, width = args[0].shape
+        keys, value, causal = args[3].shape[1], args[3].shape[3], True
+    elif name.startswith("aten::_scaled_dot_product"):
+        given = op_arguments(op, args, kwargs)
+        (*_, queries, width), (keys, value) = given["query"].shape, given["value"].shape[-2:]
+        batch, heads = 1, math.prod(given["query"].shape[:-2])
+        causal = bool(given.get("is_causal")) or given.get("attn_mask") is not None
+    else:
         return 0
-    given = op_arguments(op, args, kwargs)
-    (*heads, queries, width), (keys, value) = given["query"].shape, given["value"].shape[-2:]
-    causal = given.get("is_causal") or given.get("attn_mask") is not None
-    scores = math.prod(heads) * (queries * keys - causal * queries * (queries - 1) // 2)
+    scores = batch * heads * (queries * keys - causal * queries * (queries - 1) // 2)
     # Backward makes the scores again, and then has two products for each of forward's.
-    return 2 * scores * (3 * width + 2 * value if name.endswith("backward") else width + value)
+    backward = name.endswith(("backward", "grad"))
+    return 2 * scores * (3 * width + 2 * value if backward else width + value)

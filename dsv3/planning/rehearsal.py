@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsv3.backends import AUTO_ON_GPU
 from dsv3.checkpoint.fp8_models import build_with, usual_types
 from dsv3.config import Config
 from dsv3.model.moe import MoE
@@ -41,11 +42,17 @@ class Job:
     backend: str = "auto"
     counts: tuple[int, ...] | None = None  # A micro-batch's tokens for each expert; None is even.
     fp8: bool = False
+    cudnn: bool = False  # Whether long rows' attention is cuDNN's, as under `auto`.
 
     def __post_init__(self) -> None:
         if self.backend == "auto":
             kernels = self.device == "cuda" and find_spec("triton")
             object.__setattr__(self, "backend", "triton" if kernels else "torch")
+            object.__setattr__(self, "cudnn", bool(kernels))
+
+    @property
+    def traced_backend(self) -> str:
+        return AUTO_ON_GPU if self.cudnn else self.backend
 
     @property
     def world_size(self) -> int:
@@ -78,7 +85,11 @@ def hollow_rank(
         held = job.fp8 and generating
         make: Any = partial(build_with, types=usual_types(job.config)) if held else build
         model = make(
-            job.config, layout=job.layout, device="meta", dtype=job.dtype, backend=job.backend
+            job.config,
+            layout=job.layout,
+            device="meta",
+            dtype=job.dtype,
+            backend=job.traced_backend,
         )
         with Hollow() as world:
             yield model, world

@@ -1,12 +1,12 @@
-"""Triton kernels for mixture-of-experts layers. Those in `__all__` are the public ones."""
+"""Triton kernels for latent attention and mixtures of experts. Those in `__all__` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dsv3_kernels.ops import grouped_mm, grouped_mm_fp8, quantize_fp8, route
+    from dsv3_kernels.ops import attention, grouped_mm, grouped_mm_fp8, quantize_fp8, route
 
-__all__ = ["grouped_mm", "grouped_mm_fp8", "quantize_fp8", "route"]
+__all__ = ["attention", "grouped_mm", "grouped_mm_fp8", "quantize_fp8", "route"]
 
 
 def __getattr__(name: str) -> Any:

@@ -101,6 +101,35 @@ def check_experts(
         )
 
 
+def check_attention(
+    q: Tensor, k: Tensor, k_rope: Tensor, v: Tensor, scale: float | None, first_keys: Tensor | None
+) -> None:
+    check_tensors(q=q, k=k, k_rope=k_rope, v=v)
+    fits = q.ndim == k.ndim == v.ndim == 4 and k_rope.ndim == 3
+    fits = fits and k.shape[:3] == v.shape[:3] and k.shape[:2] == k_rope.shape[:2]
+    fits = fits and q.shape[::2] == k.shape[::2] and 0 < q.shape[3] == k.shape[3] + k_rope.shape[2]
+    if not (fits and q.is_floating_point() and q.dtype == k.dtype == k_rope.dtype == v.dtype):
+        got = ", ".join([describe(t) for t in (q, k, k_rope, v)])
+        raise ValueError(
+            "need q [B, S, H, N+R], k [B, T, H, N], k_rope [B, T, R] and v [B, T, H, V], floats of "
+            f"one dtype, not {got}"
+        )
+    if q.shape[1] > k.shape[1]:
+        raise ValueError(
+            f"There are {q.shape[1]} queries and only {k.shape[1]} keys. The queries are the last "
+            "of the keys' positions, so they can't be more."
+        )
+    if scale is not None and not _is_number(scale, (float, Real, torch.SymFloat)):
+        raise TypeError(f"scale must be a number, not {scale!r}")
+    if first_keys is not None:
+        check_tensors(q=q, first_keys=first_keys)
+        if first_keys.dtype != torch.int32 or first_keys.shape != q.shape[:2]:
+            raise ValueError(
+                f"first_keys must be int32 {list(q.shape[:2])}, each query's first key, "
+                f"not {describe(first_keys)}"
+            )
+
+
 def check_attend_latent(q: Tensor, cache: Tensor, positions: Tensor, latent: int) -> None:
     fits = q.ndim == 4 and cache.ndim == 3 and cache.shape[::2] == q.shape[::3] and cache.shape[1]
     if not (fits and q.dtype == cache.dtype and positions.shape == q.shape[:2]):

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from dsv3_kernels.inner_loops import Loop, read_loops
 from dsv3_kernels.target import INTERPRETED, Choice, Gpu, Target, pinned
 
 # A kernel that needs more shared memory compiles without complaint, and fails when it is launched.
@@ -37,6 +38,7 @@ class Report:
     shared_bytes: int
     tensor_core: list[str]
     copy: list[str]
+    loops: list[Loop]
     faults: list[str] = field(default_factory=list)
 
 
@@ -132,6 +134,7 @@ def _report(arch: int, kernel: Any, options: dict[str, Any], listing: str) -> Re
         shared_bytes=kernel.metadata.shared,
         tensor_core=[opcode for opcode in TENSOR_CORE if opcode in opcodes],
         copy=[opcode for opcode in COPY if opcode in opcodes],
+        loops=read_loops(listing, kernel.asm["ttir"], kernel.metadata.num_warps),
     )
     if report.spill_bytes:
         report.faults.append("spills registers")

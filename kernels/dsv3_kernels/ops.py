@@ -4,6 +4,7 @@ from dsv3_kernels.activation import swiglu
 from dsv3_kernels.contracts import Order, Sink
 from dsv3_kernels.decode import attend_latent
 from dsv3_kernels.expert_layer import experts
+from dsv3_kernels.flash.function import attention
 from dsv3_kernels.fp8.ops import grouped_mm_fp8, quantize_fp8
 from dsv3_kernels.grouped import grouped_mm
 from dsv3_kernels.moving import combine, gather
@@ -17,6 +18,7 @@ __all__ = [
     "Order",
     "Sink",
     "attend_latent",
+    "attention",
     "combine",
     "experts",
     "gather",

@@ -123,9 +123,17 @@ def describe(job: "Job") -> dict[str, object]:
 
 
 def headline(job: "Job") -> str:
+    import torch
+
+    from dsv3.backends import attention_kernel, get_backend
+
+    choice = ""
+    if job.cudnn:
+        rows = job.config, job.seq_len, job.layout.cp, job.dtype, torch.device("meta")
+        choice = f" (attention by {attention_kernel(get_backend(job.traced_backend), *rows)})"
     return (
-        "backend {backend}, {dtype}{0} on {device}, micro-batches of {micro_batch_size} × "
-        "{seq_len} tokens".format(" with FP8" * job.fp8, **describe(job))
+        "backend {backend}{0}, {dtype}{1} on {device}, micro-batches of {micro_batch_size} × "
+        "{seq_len} tokens".format(choice, " with FP8" * job.fp8, **describe(job))
     )
 
 

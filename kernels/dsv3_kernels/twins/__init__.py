@@ -1,6 +1,7 @@
 """Each kernel in plain PyTorch, with the same signature. Needs no Triton."""
 
 from dsv3_kernels.contracts import Order, Sink
+from dsv3_kernels.twins.attention import attention
 from dsv3_kernels.twins.decode import attend_latent
 from dsv3_kernels.twins.fp8 import grouped_mm_fp8, quantize_fp8
 from dsv3_kernels.twins.matmul import experts, grouped_mm
@@ -12,6 +13,7 @@ __all__ = [
     "Order",
     "Sink",
     "attend_latent",
+    "attention",
     "combine",
     "experts",
     "gather",
