@@ -85,6 +85,19 @@ def test_nan_past_a_sequences_end_reaches_no_output():
         check(q, cache, positions, latent)
 
 
+def test_the_twin_keeps_cudnn_from_a_gpus_tensors(monkeypatch):
+    attend, enabled = torch.nn.functional.scaled_dot_product_attention, []
+
+    def spy(*arguments, **options):
+        enabled.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    check(*problem([9], 1, 2, 16, 8), attend=twins.attend_latent)
+    assert enabled == [False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_large_scores_do_not_overflow():
     q, cache, positions, latent = problem([260], 1, 4, 16, 8)
     out = ops.attend_latent(1e4 * q, cache, positions, latent, SCALE)

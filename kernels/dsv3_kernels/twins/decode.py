@@ -1,8 +1,11 @@
 """Attention of a few new tokens over the latent cache."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dsv3_kernels.contracts import check_attend_latent
 
@@ -17,5 +20,12 @@ def attend_latent(q: Tensor, cache: Tensor, positions: Tensor, latent: int, scal
     seen = torch.arange(cache.shape[1], device=q.device) <= positions[..., None]  # [B, S, L]
     keys = cache[:, None].expand(-1, q.shape[1], -1, -1)
     # Whole rows serve as the values: with unequal widths there is no fused kernel on a CPU.
-    out = F.scaled_dot_product_attention(q, keys, keys, seen[:, :, None], scale=scale)
+    with without_cudnn(q):
+        out = F.scaled_dot_product_attention(q, keys, keys, seen[:, :, None], scale=scale)
     return out[..., :latent]
+
+
+def without_cudnn(x: Tensor) -> AbstractContextManager:
+    """Keep SDPA from cuDNN, which builds a plan for each new length: in decoding, on every step."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(others) if x.is_cuda else nullcontext()

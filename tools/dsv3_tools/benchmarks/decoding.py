@@ -15,6 +15,7 @@ from dsv3.generation.batch import Batch, chunks
 from dsv3.generation.loop import can_capture, replayed
 from dsv3.model.rope import softmax_scale
 from dsv3.model.transformer import DeepseekV3
+from dsv3_kernels.twins.decode import without_cudnn
 from dsv3_tools.benchmarks import peers
 from dsv3_tools.benchmarks.cases import Case, Run, Setting, without_gradients
 from dsv3_tools.benchmarks.models import STEP_VOCABULARY, built, on_each_backend
@@ -57,7 +58,7 @@ def generation(setting: Setting) -> Iterator[Case]:
     with model.lm_head.register_forward_hook(lambda *call: logits.copy_(call[2])):
         runs = on_each_backend(setting, model, _our_steps(model, prompt, following, logits))
         if theirs:  # `batched_mm` can't read a long prompt: it copies weights for every token.
-            with torch.inference_mode():
+            with torch.inference_mode(), without_cudnn(prompt):
                 cache = theirs[0][1](prompt, use_cache=True, logits_to_keep=1)[1]
             runs |= {name: _their_steps(peer, deepcopy(cache), following) for name, peer in theirs}
         name = f"{following.shape[1]} steps after {size}"
@@ -69,7 +70,7 @@ def generation(setting: Setting) -> Iterator[Case]:
         return [out if exact else torch.tensor(out.shape)]
 
     def call(peer: Any) -> Sequence[Tensor]:
-        with torch.inference_mode():
+        with torch.inference_mode(), without_cudnn(prompt):
             return checked(peer.generate(prompt, max_new_tokens=count, use_cache=True))
 
     runs = on_each_backend(setting, model, lambda: checked(generate(model, prompt, count)))
@@ -127,10 +128,11 @@ def _their_steps(peer: Any, cache: Any, following: Tensor) -> Run:
     @torch.inference_mode()
     def run() -> Sequence[Tensor]:
         seen = []
-        for token in following.split(1, 1):
-            # By position, since releases differ in what they call the cache.
-            seen.append(peer(token, None, None, cache, use_cache=True).logits)
-            seen[-1].argmax(-1).tolist()
+        with without_cudnn(following):
+            for token in following.split(1, 1):
+                # By position, since releases differ in what they call the cache.
+                seen.append(peer(token, None, None, cache, use_cache=True).logits)
+                seen[-1].argmax(-1).tolist()
         cache.crop(-len(seen))
         return [torch.cat(seen)]
 
