@@ -156,3 +156,12 @@ def test_mistaken_flags_are_refused_with_the_fix(bench):
     assert "Did you mean experts?" in bench("expert", status=2)
     assert "not for gemm" in bench("gemm", "--compile", status=2)
     assert "chooses 4 experts" in bench("gemm", "--experts", 2, status=2)
+
+
+def test_no_repeats_only_check(capsys):
+    assert main(["bench", "routing", *SMALL, "--repeats", "0", "--json"]) == 0
+    document = json.loads(capsys.readouterr().out)
+    assert [(row["status"], "median_ms" in row) for row in document["results"]] == [
+        ("ok", False)
+    ] * 2
+    assert not document["peaks"]

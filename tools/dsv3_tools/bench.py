@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Suite = Callable[["Setting"], Iterator["Case"]]
 GPU_MODELS = "deepseek-v3", "deepseek-v2-lite", "kimi-k2"
+GPU_ATTENTION_LENGTHS = 4096, 8192, 16384, 32768
 CPU_MODEL = Config(
     vocab_size=4096,
     hidden_size=512,
@@ -49,12 +50,20 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.epilog = f"Without --model, a GPU runs {', '.join(GPU_MODELS)}, and a CPU a small model."
     add, size = parser.add_argument_group("benchmark").add_argument, flags.at_least(1)
     add("--batch-size", type=size, help="sequences (default: 1 on a GPU; 4 on a CPU, 2 for all)")
-    add("--seq-len", type=size, help="tokens a sequence (default: 4096 on a GPU, 256 on a CPU)")
+    add(
+        "--seq-len",
+        type=size,
+        help="tokens a sequence (default: 4096 on a GPU, up to 32768 in attention; 256 on a CPU)",
+    )
     add("--routing", choices=("even", "skewed"), help="default: both")
     add("--experts", type=size, help="how many this rank holds (default: all that fit easily)")
     add("--csv", type=Path, metavar="FILE", help="the GEMMs from `dsv3 layouts --format csv`")
     add("--compile", action="store_true", help=f"compile ours, in {', '.join(COMPILED_SUITES)}")
-    add("--repeats", type=size, help="timings of each (default: 10; 3 for all suites on a CPU)")
+    add(
+        "--repeats",
+        type=flags.at_least(0),
+        help="timings of each; 0 only checks (default: 10; 3 for all suites on a CPU)",
+    )
     add("--threads", type=size, default=1, help="on a CPU (default: 1)")
     add("--compare", type=Path, metavar="JSON", help="an earlier run, saved from --json")
 
@@ -77,9 +86,9 @@ def run(args: Namespace) -> int:
         torch.set_num_threads(args.threads)
         if args.backend == "triton":
             os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
-    if args.device == "cpu" and not (args.suites or args.csv):  # All suites: keep it short.
-        args.repeats, args.batch_size = args.repeats or 3, args.batch_size or 2
-    args.repeats = args.repeats or 10
+    short = args.device == "cpu" and not (args.suites or args.csv)  # All suites, on a CPU.
+    args.batch_size = args.batch_size or (2 if short else None)
+    args.repeats = (3 if short else 10) if args.repeats is None else args.repeats
     plan = [(name, suite, s) for name, suite in _suites(args) for s in _settings(args, name)]
     document = report.machine(args.device)
     document.update(peaks={}, results=[], notes=[])
@@ -139,6 +148,7 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
     usual = ["bfloat16"] if gpu else ["float32", "bfloat16"] if suite == "cpu" else ["float32"]
     # Interpreted kernels are slow, and only checked.
     batch, length = (1, 4096) if gpu else (1, 8) if args.backend == "triton" else (4, 256)
+    lengths = GPU_ATTENTION_LENGTHS if gpu and not args.seq_len else (args.seq_len or length,)
     for name, config in models.items():
         config = config.override(args.set)
         if args.experts and args.experts < config.num_experts_per_tok:
@@ -159,6 +169,7 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
             compile=args.compile,
             seed=args.seed,
             fp8=args.fp8,
+            attention_lengths=lengths,
         )
         if args.fp8 or suite == "fp8":
             require_fp8(get_backend(args.backend), device)
@@ -180,6 +191,7 @@ def _run_suite(
     torch.manual_seed(setting.seed)
     about = {"suite": name, "model": setting.model, "backend": setting.backend}
     about |= {"device": args.device, "threads": args.threads, "dtype": _named(setting.dtype)}
+    repeats = 0 if setting.interpreted else args.repeats
     if setting.interpreted:
         document["notes"].append("Interpreted kernels are checked, and never timed.")
     try:
@@ -188,9 +200,9 @@ def _run_suite(
             if setting.fp8 and name in (*FP8_SUITES, "cpu") and case.limit is None:
                 case.limit = FP8_LIMIT
             dtype = _named(case.dtype)
-            if dtype not in document["peaks"] and not setting.interpreted:
+            if repeats and dtype not in document["peaks"]:
                 document["peaks"][dtype] = measure_peak(setting.device, case.dtype)
-            for row in measure(case, setting.device, 0 if setting.interpreted else args.repeats):
+            for row in measure(case, setting.device, repeats):
                 if row.get(rate := "tflops" if case.flops else "gb_per_s"):
                     row["share_of_peak"] = row[rate] / document["peaks"][dtype][rate]
                 document["results"].append(about | {"dtype": dtype} | row)

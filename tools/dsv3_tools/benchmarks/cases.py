@@ -15,6 +15,10 @@ OURS, REFERENCE, CEILING = "ours", "eager", "torch.bmm"
 WITHOUT_FP8 = "without FP8"
 
 
+class Declined(Exception):
+    """A peer does not take this case, for the reason given. That is no failure."""
+
+
 @dataclass
 class Case:
     """One piece of work, and the ways to do it. Each returns the tensors that are to be checked.
@@ -31,6 +35,7 @@ class Case:
     routed: bool = False  # Rounding may send a token to another expert, so rows are judged apart.
     long: bool = False  # The profiler that finds a CPU's peak memory would need gigabytes.
     limit: float | None = None  # Of the relative error, where it is not the type's usual one.
+    timed_reference: bool = True  # False where it is only there to check the others.
     notes: list[str] = field(default_factory=list)
 
 
@@ -48,6 +53,7 @@ class Setting:
     compile: bool
     seed: int
     fp8: bool = False
+    attention_lengths: tuple[int, ...] = ()  # Of the rows on which attention's core is timed.
 
     @property
     def tokens(self) -> int:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from dsv3.backends.products import mm
 from dsv3.torch_private import peak_cpu_bytes
-from dsv3_tools.benchmarks.cases import CEILING, OURS, REFERENCE, WITHOUT_FP8, Case
+from dsv3_tools.benchmarks.cases import CEILING, OURS, REFERENCE, WITHOUT_FP8, Case, Declined
+from dsv3_tools.benchmarks.device_time import device_seconds
 
 Row = dict[str, Any]
 LIMITS = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # Of the relative error.
@@ -27,12 +28,16 @@ def measure(case: Case, device: torch.device, repeats: int) -> list[Row]:
     if not repeats:
         return list(rows.values())
     sound = {name: case.runs[name] for name, row in rows.items() if row["status"] == "ok"}
+    if not case.timed_reference:
+        del sound[REFERENCE]
     samples = _in_turn(sound, device, repeats)
     for name, seconds in samples.items():
         median = statistics.median(seconds)
         low, _, high = statistics.quantiles(seconds, method="inclusive") if seconds[1:] else [0] * 3
+        busy = device_seconds(sound[name], median) if device.type == "cuda" else None
         rows[name] |= {
             "median_ms": 1e3 * median,
+            "device_ms": busy and 1e3 * busy,
             "spread": (high - low) / median if seconds[1:] else None,
             "samples": len(seconds),
             "tflops": case.flops / median / 1e12 if case.flops else None,
@@ -60,6 +65,9 @@ def _checked(case: Case) -> dict[str, Row]:
         row = rows[name] = {"case": case.name, "contender": name, "status": "ok", "error": None}
         try:
             found = wanted if name == REFERENCE else run()
+        except Declined as reason:
+            row |= {"status": "declined", "message": str(reason)[:2000]}
+            continue
         except Exception as error:  # A peer that can't run here must not hide the others.
             row |= {"status": "failed", "message": f"{type(error).__name__}: {error}"[:2000]}
             continue

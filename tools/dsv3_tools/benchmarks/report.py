@@ -13,7 +13,6 @@ from dsv3.files import file_error, read_json
 
 Row = dict[str, Any]
 KEY = "suite", "model", "dtype", "case", "contender"
-_HEADER = "case", "contender", "ms", "spread", "rate", "of peak", "MiB", "ratio", "error"
 
 
 def machine(device: str) -> dict[str, Any]:
@@ -67,20 +66,26 @@ def show(document: dict[str, Any]) -> None:
         say("")
         threads = f", {rows[0]['threads']} thread(s)" if rows[0]["device"] == "cpu" else ""
         say("{suite}: {model}, {dtype}, backend {backend} on {device}".format(**rows[0]) + threads)
-        lines = [_cells(row)[: len(_HEADER) + compared] for row in rows]
+        hidden = ["since saved"] * (not compared) + ["device ms"] * (rows[0]["device"] == "cpu")
+        header = [title for title in _cells(rows[0]) if title not in hidden]
+        lines = [[cells[title] for title in header] for cells in map(_cells, rows)]
         for line, row, above in zip(lines[1:], rows[1:], rows, strict=False):
             line[0] *= row["case"] != above["case"]
-        print_table([*_HEADER, *["since saved"] * compared], lines, right=2)
+        print_table(header, lines, right=2)
     say("")
     if document["peaks"]:
         say("ratio: its time over ours. spread: the quartiles' distance over the median.")
+    if any(row.get("device_ms") for row in document["results"]):
+        say("device ms: the GPU's own time; blank where the host can't queue a whole call ahead.")
     for name, peak in document["peaks"].items():
         rates = "{tflops:.3g} TFLOP/s in a dense matmul, {gb_per_s:.0f} GB/s in a copy"
         say(f"Peak, as measured in this run ({name}): {rates.format(**peak)}.")
-    for row in document["results"]:
-        if "message" in row:
-            say("{contender} failed in {suite} ({model}, {case}): {message}".format(**row))
-    for note in document["notes"]:
+    failed = "{contender} failed in {suite} ({model}, {case}): {message}"
+    forms = {"failed": failed, "declined": "{contender} declined: {message}"}
+    messages = [
+        forms[row["status"]].format(**row) for row in document["results"] if "message" in row
+    ]
+    for note in dict.fromkeys(messages + document["notes"]):
         say(note)
 
 
@@ -88,20 +93,21 @@ def _key(row: Row) -> tuple:
     return tuple(row[name] for name in KEY)
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: Row) -> dict[str, str]:
     def cell(name: str, form: str, unit: float = 1) -> str:
         return "" if row.get(name) is None else form.format(row[name] / unit)
 
-    untimed = "not timed" if row["status"] == "ok" else row["status"].upper()
-    return [
-        row["case"],
-        row["contender"],
-        cell("median_ms", "{:.3f}") or untimed,
-        cell("spread", "{:.0%}"),
-        cell("tflops", "{:.3g} TFLOP/s") or cell("gb_per_s", "{:.1f} GB/s"),
-        cell("share_of_peak", "{:.0%}"),
-        cell("peak_bytes", "{:.1f}", 2**20),
-        cell("ratio", "{:.2f}×"),
-        cell("error", "{:.0e}"),
-        cell("speedup", "{:.2f}×"),
-    ]
+    untimed = {"ok": "not timed", "declined": "declined"}.get(row["status"], row["status"].upper())
+    return {
+        "case": row["case"],
+        "contender": row["contender"],
+        "ms": cell("median_ms", "{:.3f}") or untimed,
+        "device ms": cell("device_ms", "{:.3f}"),
+        "spread": cell("spread", "{:.0%}"),
+        "rate": cell("tflops", "{:.3g} TFLOP/s") or cell("gb_per_s", "{:.1f} GB/s"),
+        "of peak": cell("share_of_peak", "{:.0%}"),
+        "MiB": cell("peak_bytes", "{:.1f}", 2**20),
+        "ratio": cell("ratio", "{:.2f}×"),
+        "error": cell("error", "{:.0e}"),
+        "since saved": cell("speedup", "{:.2f}×"),
+    }
