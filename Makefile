@@ -32,6 +32,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 # With the machine's own Python, and no install: GPU hosts often have no network.
+# Repeated on the same code, it goes on where it ended.
 gpu-check:
 	PYTHONPATH=.:kernels:tools $(PYTHON) -m dsv3_tools.gpu_check $(ARGS)
 

@@ -1,9 +1,9 @@
 import gc
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import settings
 
 # Both are read when triton and transformers are first imported.
 if not torch.cuda.is_available():
@@ -16,8 +16,23 @@ if torch.__version__ < "2.12":  # Its rule for meta tensors takes `out_dtype` fo
 
 gc.set_threshold(50_000)  # Each full collection walks all of torch and transformers.
 torch.set_num_threads(1)
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # No `gpu` test needs it, and a GPU host may lack it.
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="1/1", metavar="I/N", help="run every N-th test, from I")
+
+
+@pytest.hookimpl(trylast=True)  # After -m and -k have chosen.
+def pytest_collection_modifyitems(config, items):
+    first, step = map(int, config.getoption("shard").split("/"))
+    items[:] = items[first - 1 :: step]
 
 
 def pytest_runtest_setup(item):
@@ -28,6 +43,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=torch.cuda.is_available())
+def _release_gpu_memory():
+    """Other processes may be testing on the same GPU."""
+    yield
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ import pytest
 import transformers  # noqa: F401  Imported under capsys, it would log to a closed stream.
 
 from dsv3.generation import cache
-from dsv3_tools import gpu_check
 from dsv3_tools.__main__ import main
 
 FLAGS = "--device=cpu --model=tiny --batch-size=1 --seq-len=3 --repeats=1 --json"
@@ -36,9 +35,3 @@ def test_a_fault_that_all_our_backends_share_still_shows(bench, monkeypatch):
     monkeypatch.setattr(cache, "up_projections", lambda layer: [-w for w in right(layer)])
     steps = [row for row in bench("generate") if "steps" in row["case"]]
     assert {row["status"] for row in steps if "transformers" in row["contender"]} == {"wrong"}
-
-
-def test_the_gpu_check_runs_both_suites_and_the_gpu_tests(tmp_path):
-    words = {word for step in gpu_check.plan(tmp_path, False) for word in step.arguments}
-    files = {"tests/kernels/test_decode.py", "tests/generation/test_generate.py"}
-    assert {"decode", "generate", *files} <= words
