@@ -9,7 +9,7 @@ SUITES = {
     "sort": "experts:sort_and_combine",
     "gemm": "gemm:grouped_gemms",
     "experts": "experts:expert_layer",
-    "attention": "models:attention",
+    "attention": "attention:everything",
     "block": "models:block",
     "step": "models:training_step",
     "decode": "decoding:latent_attention",
