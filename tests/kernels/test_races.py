@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from dsv3_kernels.fp8 import ops as fp8
 from dsv3_kernels.interpreter import refusing_races, shuffled
 from dsv3_kernels.races import AccessLog, RaceError
 from dsv3_kernels.target import INTERPRETED, Gpu, Target, pinned
+from tests.kernels.attention_cases import TINY, documents, gradients, problem
 from tests.kernels.helpers import (
     assert_repeats_its_bits,
     bits,
@@ -66,6 +68,11 @@ def pointwise():
     return with_gradients(chain, randn(5, 3360, dtype=BF16), randn(3360, dtype=BF16))
 
 
+def attention():
+    first_keys = documents([[70, 1, 99], [150, 20]])[:, -140:]
+    return gradients(ops, problem(2, 140, 170, 2, TINY, BF16), first_keys)
+
+
 def decoding():
     q, cache = randn(1, 1, 70, 48, dtype=BF16), randn(1, 300, 48, dtype=BF16)
     return [ops.attend_latent(q, cache, torch.tensor([[280]]), 32, 0.1)]
@@ -94,7 +101,7 @@ def fp8_pointwise():
 
 # Each with an architecture whose blocks it takes: sm_90 stores by descriptors, sm_89 by pointers.
 WORKLOADS = [(work, 90) for work in (routing, pointwise, decoding, fp8_pointwise)]
-WORKLOADS += [(w, arch) for w in (grouped, expert_layer, fp8_gemms) for arch in (89, 90)]
+WORKLOADS += product((grouped, expert_layer, attention, fp8_gemms), (89, 90))
 SLOW = [pytest.param(fp8_expert_layer, arch, marks=pytest.mark.slow) for arch in (89, 90)]
 
 
