@@ -100,9 +100,10 @@ def fp8_pointwise():
 
 
 # Each with an architecture whose blocks it takes: sm_90 stores by descriptors, sm_89 by pointers.
-WORKLOADS = [(work, 90) for work in (routing, pointwise, decoding, fp8_pointwise)]
-WORKLOADS += product((grouped, expert_layer, attention, fp8_gemms), (89, 90))
+WORKLOADS = [(work, 90) for work in (routing, pointwise, attention, decoding, fp8_pointwise)]
+WORKLOADS += product((grouped, expert_layer, fp8_gemms), (89, 90))
 SLOW = [pytest.param(fp8_expert_layer, arch, marks=pytest.mark.slow) for arch in (89, 90)]
+SLOW += [pytest.param(attention, 89, marks=pytest.mark.slow)]
 
 
 @cache
