@@ -218,6 +218,7 @@ def schedule_actions(kind: Any, ranks: int, stages: int, count: int, rank: int) 
 
 
 fused_attention_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+fused_attention_cpu_grad = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 fused_attention_cuda = torch.ops.aten._scaled_dot_product_efficient_attention
 
 

@@ -1,18 +1,59 @@
-"""Causal attention for CPUs, a block of queries at a time.
+"""Causal attention for CPUs, in two ways that keep no scores.
 
 torch's fused CPU kernel wants values as wide as the keys, and skips masked scores only in long
-sequences. This multiplies each block by just the keys that it may see, and keeps no scores.
+sequences. `BlockedAttention` multiplies each block of queries by just the keys that it may see,
+but passes over the scores more often. It is the faster one where the products are most of the cost.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dsv3.backends.products import WIDENED
-from dsv3.torch_private import softmax_backward
+from dsv3.backends.products import WIDENED, by_onednn
+from dsv3.torch_private import fused_attention_cpu, fused_attention_cpu_grad, softmax_backward
+from dsv3_kernels.twins.pointwise import widen
+
+NARROW = 64  # Up to this width of a head, the fused kernel is the faster one.
+
+
+def cpu_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """The fused kernel takes narrow heads, with no prefix, where torch's own BLAS is the best."""
+    fits = len(q) > 0 and q.shape[1] == k.shape[1] > 1 and v.shape[3] <= q.shape[3] <= NARROW
+    way = FusedAttention if fits and not by_onednn(q.dtype) else BlockedAttention
+    return way.apply(q, k, v, scale)
+
+
+class FusedAttention(torch.autograd.Function):
+    """torch's kernel, on [B, S, H, width]. Its own rule would keep the padded values and result."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        out, log_sums = fused_attention_cpu(*_padded(q, k, v), is_causal=True, scale=scale)
+        out = v.new_empty(v.shape).copy_(out.transpose(1, 2)[..., : v.shape[3]])
+        ctx.save_for_backward(q, k, v, out, log_sums)
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        q, k, v, out, log_sums = ctx.saved_tensors
+        operands = _padded(grad, q, k, v, out)
+        grads = fused_attention_cpu_grad(*operands, log_sums, 0.0, True, scale=ctx.scale)
+        grad_q, grad_k, grad_v = (t.transpose(1, 2) for t in grads)
+        return grad_q.type_as(q), grad_k.type_as(k), grad_v[..., : v.shape[3]].type_as(v), None
+
+
+def _padded(*tensors: Tensor) -> Iterator[Tensor]:
+    """As the kernel reads them: [B, H, S, the greatest width], contiguous, in float32 at least."""
+    width = max(t.shape[3] for t in tensors)
+    for t in map(widen, tensors):
+        padded = F.pad(t, (0, width - t.shape[3])) if t.shape[3] < width else t
+        yield padded.contiguous().transpose(1, 2)
 
 
 class BlockedAttention(torch.autograd.Function):

@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dsv3.backends import gradients
-from dsv3.backends.blocked import BlockedAttention
+from dsv3.backends.blocked import cpu_attention
 from dsv3.backends.eager import Backend
-from dsv3.backends.products import FEW, by_halves, halves_are_faster, has_values, mm
+from dsv3.backends.products import FEW, by_halves, by_onednn, halves_are_faster, has_values, mm
 from dsv3.backends.sinks import sink_of
 from dsv3_kernels import twins
 
 FEW_PAIRS = 32  # Up to here, sorting the pairs by expert costs more than it saves.
-STEP = 8  # On a CPU, each expert's rows are rounded up to a multiple of this.
+STEP = 8  # For oneDNN, each expert's rows are rounded up to a multiple of this.
 
 
 class TorchBackend(Backend):
@@ -55,12 +55,17 @@ class TorchBackend(Backend):
         """Adjacent pairs are complex numbers, so one multiplication turns them."""
         if not interleaved or torch.compiler.is_compiling():  # A compiler fuses the plain form.
             return super().rotate(x, cos, sin, interleaved)
-        width = 2 * cos.shape[-1]
-        plain, rotary = x.split_with_sizes([x.shape[-1] - width, width], -1)
+        width, turns = 2 * cos.shape[-1], torch.complex(cos, sin).unsqueeze(2)
+        spare = x.shape[-1] - width
+        if x.itemsize > 2 and x.is_contiguous() and spare % 2 == x.storage_offset() % 2 == 0:
+            # Multiplying the plain part by 1 costs less than cutting it off and joining it again.
+            pairs = torch.view_as_complex(x.view(*x.shape[:-1], x.shape[-1] // 2, 2))
+            return torch.view_as_real(pairs * F.pad(turns, (spare // 2, 0), value=1)).flatten(-2)
+        plain, rotary = x.split_with_sizes([spare, width], -1)
         wide = torch.promote_types(x.dtype, torch.float32)
         pairs = rotary.to(wide, copy=True, memory_format=torch.contiguous_format)
         pairs = torch.view_as_complex(pairs.view(*x.shape[:-1], width // 2, 2))
-        turned = torch.view_as_real(pairs * torch.complex(cos, sin).unsqueeze(2)).flatten(-2)
+        turned = torch.view_as_real(pairs * turns).flatten(-2)
         return torch.cat([plain, turned.type_as(x)], -1)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
@@ -68,7 +73,7 @@ class TorchBackend(Backend):
             return attend_after_prefix(q, k, v, scale)
         if not q.is_cpu or torch.compiler.is_compiling() or autocasting(q):
             return super().attend(q, k, v, scale)
-        return BlockedAttention.apply(q, k, v, scale)
+        return cpu_attention(q, k, v, scale)
 
     def experts(
         self,
@@ -100,20 +105,24 @@ class TorchBackend(Backend):
         generating = pairs is None and has_values(x) and not torch.is_grad_enabled()
         if generating and 0 < experts.numel() <= FEW_PAIRS:
             return _pair_by_pair(x, weights, experts, gate, up, down)
-        tokens = x.shape[0]
-        if has_values(x) and (experts.numel() if pairs is None else pairs) >= 2 * STEP * len(gate):
+        tokens, live = x.shape[0], experts.numel() if pairs is None else pairs
+        if has_values(x) and by_onednn(x.dtype) and live >= 2 * STEP * len(gate):
             x, weights, experts, pairs = _round_up_groups(x, weights, experts, len(gate))
         order = self.sort(experts, len(gate))
-        rows = self.gather(x, order, pairs)
+        none_skipped = has_values(x) and 0 < int(order.offsets[-1]) == experts.numel()
+        moves = (order.pairs // experts.shape[1], order.rows) if none_skipped else None
+        rows = gradients.Gather.apply(x, *moves) if moves else self.gather(x, order, pairs)
 
         def project(rows: Tensor, stack: Tensor) -> Tensor:
             return gradients.Grouped.apply(rows, stack, order.offsets, sink_of(stack))
 
         # Weighting before the down-projection touches I values a pair, not D, and saves none.
         # The rows of skipped pairs hold garbage, which `where` keeps out of the weights' gradient.
-        scale = weights.where(experts >= 0, 0).reshape(-1, 1).index_select(0, order.pairs[:pairs])
-        hidden = gradients.SwiGLU.apply(project(rows, gate), project(rows, up), scale)
-        return self.combine(project(hidden, down), order)[:tokens]
+        scale = weights.where(experts >= 0, 0).flatten().index_select(0, order.pairs[:pairs])
+        hidden = gradients.SwiGLU.apply(project(rows, gate), project(rows, up), scale[:, None])
+        results = project(hidden, down)
+        out = gradients.Combine.apply(results, *moves) if moves else self.combine(results, order)
+        return out if x.shape[0] == tokens else out[:tokens]
 
 
 def attend_after_prefix(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

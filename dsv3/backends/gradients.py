@@ -77,6 +77,35 @@ class Grouped(torch.autograd.Function):
         return grad_x, grad_stack, None, None
 
 
+class Gather(torch.autograd.Function):
+    """x [T, D] -> each row's token [T·K, D]. Unlike the twin, it can't skip a pair.
+
+    `tokens` [T·K] has each row's token, and `rows` [T, K] each token's rows.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens, rows)
+        return x.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return Combine.apply(grad.contiguous(), *ctx.saved_tensors), None, None
+
+
+class Combine(torch.autograd.Function):
+    """The transpose of `Gather`: the sum of each token's rows."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens, rows)
+        return F.embedding_bag(rows, values.detach(), mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return Gather.apply(grad, *ctx.saved_tensors), None, None
+
+
 class RMSNorm(torch.autograd.Function):
     """With r = 1/rms(x), n = r·x and g = grad·weight, x's gradient is r·(g − n·mean(g·n)).
 

@@ -37,6 +37,11 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
     return torch.mm(a, b)
 
 
+def by_onednn(dtype: torch.dtype) -> bool:
+    """Whether this CPU's large products of this type go to oneDNN, not to torch's own BLAS."""
+    return ONEDNN_IS_FASTER or (dtype.itemsize == 2 and dtype not in WIDENED)
+
+
 def halves_are_faster(x: Tensor, weight: Tensor) -> bool:
     """Whether to multiply a few tokens by `weight` as a batch of its two halves.
 

@@ -94,7 +94,9 @@ def test_a_rank_with_no_pairs_gives_zeros(like):
     assert_matches(experts_with(torch.full((4, 2), -1), 0), expert_inputs(4), like)
 
 
-def test_groups_are_rounded_so_that_their_shapes_repeat(monkeypatch):
+@pytest.mark.parametrize("onednn", [True, False])
+def test_groups_are_rounded_only_for_onednn_so_that_its_shapes_repeat(onednn, monkeypatch):
+    monkeypatch.setattr(products, "ONEDNN_IS_FASTER", onednn)
     sizes = set()
 
     def noting(a, b, offsets):
@@ -103,7 +105,7 @@ def test_groups_are_rounded_so_that_their_shapes_repeat(monkeypatch):
 
     monkeypatch.setattr("dsv3.backends.gradients.grouped_mm", noting)
     experts_with(choices(91))(FAST, *expert_inputs(91))
-    assert len(sizes) > 2 and not any(size % 8 for size in sizes)
+    assert len(sizes) > 2 and all(size % 8 == 0 for size in sizes) == onednn
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (150, 150), (1, 70), (67, 140), (130, 520)])
@@ -111,6 +113,14 @@ def test_attention_across_blocks_and_after_a_prefix(queries, keys, like):
     shapes = (queries, 2, 16), (keys, 2, 16), (keys, 2, 8)
     inputs = [torch.randn(2, *shape) for shape in shapes]
     assert_matches(lambda backend, *qkv: backend.attend(*qkv, 0.3), inputs, like)
+
+
+@pytest.mark.parametrize("width", [16, 72])  # For torch's fused kernel, and too wide for it.
+def test_attention_reads_operands_with_gaps(width, like):
+    def attend(backend, *qkv):
+        return backend.attend(*(t[..., ::2] for t in qkv), width**-0.5)
+
+    assert_matches(attend, [torch.randn(2, 70, 3, 2 * width) for _ in range(3)], like)
 
 
 def test_pointwise_operations_and_linears(like):
@@ -121,14 +131,15 @@ def test_pointwise_operations_and_linears(like):
     assert_matches(lambda b, x, w: b.float_linear(x, w).type_as(x), [x[0], weight], like)
 
 
-@pytest.mark.parametrize("shape", [(2, 5, 3, 11), (1, 1, 1, 7), (1, 2, 1, 4)])
-def test_rotation_at_an_odd_offset(shape, like):
+@pytest.mark.parametrize("shape", [(2, 5, 3, 11), (1, 1, 1, 7), (1, 2, 1, 4), (2, 5, 3, 10)])
+def test_rotation_at_an_odd_and_an_even_offset(shape, like):
     angle = 9 * torch.rand(1, shape[1], 2)
 
     def rotate(backend, x):
         return backend.rotate(x, angle.cos().to(x.device), angle.sin().to(x.device), True)
 
     assert_matches(rotate, [torch.randn(shape)], like)
+    assert_matches(lambda backend, x: rotate(backend, x[..., -4:]), [torch.randn(shape)], like)
 
 
 def test_sinks_get_weight_gradients_only_when_their_owner_asks(like):
@@ -151,12 +162,21 @@ def test_sinks_get_weight_gradients_only_when_their_owner_asks(like):
         assert_near(buffer, 2 * gradient.cpu(), torch.float32 if like.itemsize > 2 else like.dtype)
 
 
-def test_cheap_steps_and_attention_keep_only_their_inputs():
+def test_cheap_steps_and_blocked_attention_keep_only_their_inputs():
     x, weight = torch.randn(1, 9, 2, 8).requires_grad_(), torch.ones(8).requires_grad_()
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
-        FAST.rms_norm(x, weight, 1e-6), FAST.swiglu(x, x), FAST.attend(x, x, x, 1.0)
+        FAST.rms_norm(x, weight, 1e-6), FAST.swiglu(x, x), FAST.attend(x[:, :5], x, x, 1.0)
     assert {t.data_ptr() for t in kept} == {x.data_ptr(), weight.data_ptr()}
+
+
+def test_fused_attention_keeps_nothing_padded(monkeypatch):
+    monkeypatch.setattr(products, "ONEDNN_IS_FASTER", False)
+    x, kept = torch.randn(1, 9, 2, 8).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        out = FAST.attend(x, x, x[..., :4], 1.0)
+    made = [t.shape for t in kept if t.data_ptr() not in (x.data_ptr(), out.data_ptr())]
+    assert made == [(1, 2, 9)] and out.untyped_storage().nbytes() == out.nbytes
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
