@@ -102,7 +102,7 @@ def sdpa_picks_cudnn(device: torch.device, dtype: torch.dtype, width: int, value
             torch.empty(1, 1, 128, n, device=device, dtype=dtype, requires_grad=True)
             for n in (width, value)
         )
-        return torch._fused_sdp_choice(q, q, v, is_causal=True) == int(SDPBackend.CUDNN_ATTENTION)
+        return torch._fused_sdp_choice(q, q, v, is_causal=True) == SDPBackend.CUDNN_ATTENTION.value
 
 
 def softmax_backward(grad: torch.Tensor, out: torch.Tensor) -> torch.Tensor:

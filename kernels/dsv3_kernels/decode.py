@@ -64,7 +64,7 @@ def _split(
 def attend_latent_kernel(
     q, cache, sequence_stride, positions, out, log_sums, scale, S, H, L, parts,
     C: tl.constexpr, R: tl.constexpr, BC: tl.constexpr, BR: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, PRECISION: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, PRECISION: tl.constexpr, UNCHAINED: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs take other heads of the same keys, which then come from L2.
     program, blocks = tl.program_id(0), tl.cdiv(S * H, BM)
@@ -73,7 +73,7 @@ def attend_latent_kernel(
     count = S * H - first
     last = tl.load(positions + sequence * S + (first + rows) // H, rows < count, 0)
     last = tl.minimum(last, L - 1).to(tl.int32)
-    length = tl.max(last) + 1
+    shortest, length = tl.min(tl.where(rows < count, last, L)) + 1, tl.max(last) + 1
     each = tl.cdiv(tl.cdiv(length, parts), BN) * BN
     stop = tl.minimum(part * each + each, length)
 
@@ -81,13 +81,21 @@ def attend_latent_kernel(
     cache += sequence * sequence_stride
     top = tl.full((BM,), -1e30, tl.float32)  # Finite, or a row that sees no key would be NaN.
     total, sums = tl.zeros((BM,), tl.float32), tl.zeros((BM, BC), tl.float32)
-    for start in range(part * each, stop, BN):
+    for start in tl.range(part * each, stop, BN, disable_licm=UNCHAINED):
         keys = cache + tl.cast(start, tl.int64) * (C + R)
         latents, k_rope = _split(keys, stop - start, BN, C, R, BC, BR)
         scores = tl.dot(q_rope, k_rope.T, input_precision=PRECISION)
-        scores = tl.dot(q_latent, latents.T, scores, input_precision=PRECISION)
         seen = tl.arange(0, BN)[None, :] <= last[:, None] - start
-        scores = tl.where(seen, scores * scale, float("-inf"))
+        if UNCHAINED:
+            # Where Triton sees one product feed another, it divides the first among warpgroups by
+            # rows alone, so two would both make all 64. Scaling keeps these two apart, and the
+            # branch hides their sum from the third.
+            scores = scores * scale + tl.dot(q_latent, latents.T, input_precision=PRECISION) * scale
+            if start + BN > shortest:
+                scores = tl.where(seen, scores, float("-inf"))
+        else:
+            scores = tl.dot(q_latent, latents.T, scores, input_precision=PRECISION)
+            scores = tl.where(seen, scores * scale, float("-inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         shares, fade = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
         total, top = total * fade + tl.sum(shares, 1), higher
@@ -162,7 +170,8 @@ def attend_latent_op(
         q, cache, cache.stride(0), positions, means, log_sums, scale * log2(e),
         queries, heads, length, parts,
         R=width - latent, BR=max(power_of_two(width - latent), 16),
-        PRECISION=dot_precision(), **across, **tile,
+        PRECISION=dot_precision(), UNCHAINED=target.arch == 90 and tile["BM"] == 64,
+        **across, **tile,
     )  # fmt: skip
     if room > 1:
         down = max(target.block // 8 // across["BC"], 1)

@@ -23,8 +23,10 @@ class Loop:
 def read_loops(listing: str, ttir: str, warps: int) -> list[Loop]:
     """From the machine code, and from the dots that the source asked for, in the same order."""
     bodies, asked = _bodies(listing), _multiplications(ttir)
+    if len(asked) != len(bodies):  # The compiler has split or unrolled one.
+        asked = [0] * len(bodies)
     loops = []
-    for body, wanted in zip(bodies, asked if len(asked) == len(bodies) else [0] * len(bodies)):  # noqa: B905
+    for body, wanted in zip(bodies, asked, strict=True):
         mmas = len(MMA.findall(body))
         shapes = [prod(int(side) for side in shape if side) for shape in SHAPE.findall(body)]
         done = sum(shapes) * (warps // 4 if "GMMA" in body else warps)
@@ -42,7 +44,7 @@ def read_loops(listing: str, ttir: str, warps: int) -> list[Loop]:
 def _bodies(listing: str) -> list[str]:
     """A loop runs from the target of a backward branch to that branch."""
     code = {int(at, 16): text for at, text in re.findall(r"/\*([\da-f]{4,})\*/(.*?);", listing)}
-    ends = {}
+    ends: dict[int, int] = {}
     for at, text in code.items():
         # A failed wait on a barrier also branches back, but always, and from past the kernel's end.
         if (branch := re.search(r"\bBRA\b.*0x([\da-f]+)", text)) and int(branch[1], 16) < at:
@@ -65,7 +67,8 @@ def _bodies(listing: str) -> list[str]:
 
 def _multiplications(ttir: str) -> list[int]:
     """In one step of each inner loop. A loop ends at the next line that is indented as it is."""
-    lines, found = ttir.splitlines(), []
+    lines = ttir.splitlines()
+    found: list[tuple[int, int]] = []  # Each loop's last line, and its multiplications.
     for number, line in enumerate(lines):
         if " scf.for " in line:
             end = line[: len(line) - len(line.lstrip())] + "}"

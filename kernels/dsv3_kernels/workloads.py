@@ -15,7 +15,8 @@ from torch import Tensor
 from dsv3_kernels import ops
 from dsv3_kernels.fp8 import layers
 from dsv3_kernels.fp8 import ops as fp8
-from dsv3_kernels.offline import Compiler, Report
+from dsv3_kernels.machine_code import Report
+from dsv3_kernels.offline import Compiler
 from dsv3_kernels.routing import route_grad_op
 
 
@@ -36,6 +37,7 @@ class Shapes:
     heads: int = 128
     head_width: int = 192
     rotary_width: int = 64
+    value_width: int = 128
     latents: tuple[int, ...] = (1536, 512)
     dtype: torch.dtype = torch.bfloat16
 
@@ -97,6 +99,15 @@ def pointwise(s: Shapes, rows_each: int) -> None:
             backward(ops.rotate(s.tensor(2, tokens, heads, width), cos, cos, interleaved))
 
 
+def attention(s: Shapes, rows_each: int) -> None:
+    """Without and with documents, on the two halves of one projection."""
+    tokens, plain = s.tokens_for(rows_each), s.head_width - s.rotary_width
+    q = s.tensor(2, tokens, s.heads, s.head_width)
+    k, v = s.tensor(2, tokens, s.heads, plain + s.value_width).split([plain, s.value_width], -1)
+    for first_keys in None, s.tensor(2, tokens, dtype=torch.int32):
+        backward(ops.attention(q, k, s.tensor(2, tokens, s.rotary_width), v, None, first_keys))
+
+
 def decoding(s: Shapes, rows_each: int) -> None:
     """Whole and sharded heads, for few sequences, which are split, or for many."""
     sequences, latent = s.tokens_for(rows_each) // 64 + 1, s.latents[-1]
@@ -150,6 +161,7 @@ WORKLOADS: tuple[Callable[[Shapes, int], None], ...] = (
     grouped,
     routing,
     pointwise,
+    attention,
     decoding,
 )
 ROWS_EACH = (1024, 64, 2)  # Rows an expert: one count from each range that has its own tiles.

@@ -39,6 +39,16 @@ def test_the_kernels_on_two_ranks_follow_one_eager_rank(short_run, tmp_path):
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "layout"), [(1, ""), (4, "--tp 2 --cp 2 --ep 2")])
+def test_the_main_job_on_the_kernels_follows_eager(short_run, tmp_path, ranks, layout):
+    flags = [*layout.split(), "--backend", "triton", "--out", tmp_path]
+    done = run(torchrun(ranks, *SHORT, *flags), timeout=3000)
+    assert done.returncode == 0, done.stderr
+    print(curve(tmp_path), curve(short_run))
+    assert curve(tmp_path) == pytest.approx(curve(short_run), rel=1e-4)
+
+
 def test_two_agents_train_as_two_nodes(short_run, tmp_path):
     meet = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     launcher = [sys.executable, "-m", "torch.distributed.run", *meet]

@@ -96,9 +96,10 @@ def flags():
 
 
 def json_fields():
-    from dsv3_kernels.offline import Report
+    from dsv3_kernels.machine_code import Loop, Report
 
     found = {"compile --json": [f"kernels[].{field.name}" for field in fields(Report)]}
+    found["compile --json"] += [f"kernels[].loops[].{field.name}" for field in fields(Loop)]
     with tempfile.TemporaryDirectory() as folder:
         for name, command in DOCUMENTS.items():
             with redirect_stdout(io.StringIO()) as printed:

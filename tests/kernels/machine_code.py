@@ -8,6 +8,7 @@ from unittest.mock import patch
 import torch
 
 from dsv3_kernels import ops, workloads
+from dsv3_kernels.gemm import product as grouped
 from dsv3_kernels.gemm import tiles
 from dsv3_kernels.offline import Compiler
 
@@ -36,6 +37,19 @@ def product(s, rows_each, width=7168):
     )
 
 
+@torch.no_grad()
+def pair(s, rows_each):
+    x, w = s.tensor(rows_each * s.experts, 2048), s.tensor(s.experts, 7168, 2048)
+    grouped.grouped_mm_pair_op(x, w, s.tensor(s.experts, dtype=torch.int32), x, w)
+
+
+def attention(s, tokens):
+    q, kv = s.tensor(1, tokens, s.heads, 192), s.tensor(1, tokens, s.heads, 256)
+    first_keys = s.tensor(1, tokens, dtype=torch.int32)
+    k, v = kv.chunk(2, -1)
+    workloads.backward(ops.attention(q, k, s.tensor(1, tokens, 64), v, None, first_keys))
+
+
 def no_rows(s, rows_each):
     workloads.grouped(s, 0)
 
@@ -54,6 +68,9 @@ def main():
         tiles.MANY, {90: [tiles.Tile(128, 256, 128, 8, 4), tiles.Tile(64, 64, 64, 4, 1)]}
     ):
         found["bad"] = reports(build(Compiler(90), [product]))
+    with patch.object(grouped, "family_of", return_value=89):  # Both products in one loop.
+        found["chained"] = reports(build(FirstTile(90), [pair]))
+    found["attention"] = reports(build(build(FirstTile(90), [attention], 4096), [attention], 777))
     print(json.dumps(found))
 
 

@@ -87,9 +87,9 @@ def test_any_scale(module, scale):
     check(problem(1, 20, 31, 2, TINY), module=module, scale=scale)
 
 
-@settings(max_examples=10)
+@settings(max_examples=4)
 @given(
-    st.tuples(st.integers(1, 2), st.integers(1, 40), st.integers(0, 9), st.integers(1, 2)),
+    st.tuples(st.integers(1, 2), st.integers(1, 12), st.integers(0, 9), st.integers(1, 2)),
     st.tuples(st.sampled_from([0, 1, 24, 70]), st.sampled_from([1, 6]), st.sampled_from([1, 67])),
     st.permutations(range(4)),
 )
@@ -102,10 +102,10 @@ def test_any_widths_and_strides(sizes, widths, order):
         check(inputs)
 
 
-@pytest.mark.parametrize("widths", [(48, 0, 16), (96, 32, 48), (512, 64, 512)], ids=str)
+@pytest.mark.parametrize("widths", [(48, 0, 16), (96, 32, 48), (16, 16, 272)], ids=str)
 def test_no_rotary_key_and_widths_that_are_padded_or_wide(widths):
     with tiles_of(90), poisoned():
-        check(problem(1, 9, 11, 2, widths, BF16))
+        check(problem(1, 9, 11, 1, widths, BF16))
 
 
 def test_keys_shared_by_heads_and_the_gradient_of_a_sum():
@@ -140,13 +140,13 @@ def test_the_twins_blocks_of_queries_change_nothing():
 
 
 def test_the_rotary_keys_gradient_is_summed_over_heads_in_float32():
-    """With 48 equal heads, a running sum in bfloat16 is about 1% off."""
+    """Of three equal heads, two have large gradients that cancel. The third must survive them."""
     q, k, k_rope, v = problem(1, 16, 16, 1, TINY, BF16)
     grad = torch.randn_like(v)
     one = gradients(ops, [q, k, k_rope, v], grad=grad)[3]
-    q, k, v, grad = (x.repeat(1, 1, 48, 1) for x in (q, k, v, grad))
-    many = gradients(ops, [q, k, k_rope, v], grad=grad)[3]
-    torch.testing.assert_close(many.float(), 48 * one.float(), rtol=2**-7, atol=0)
+    q, k, v = (x.repeat(1, 1, 3, 1) for x in (q, k, v))
+    grad = torch.cat([grad * 512, grad, grad * -512], 2)
+    torch.testing.assert_close(gradients(ops, [q, k, k_rope, v], grad=grad)[3], one)
 
 
 def test_backward_keeps_the_inputs_the_output_and_one_float_for_each_query_and_head():

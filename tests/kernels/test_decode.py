@@ -162,4 +162,6 @@ def test_v3_compiles_to_tensor_cores_without_spills_and_once_for_all_lengths(arc
     # Split and whole, and the merge.
     assert sorted(r["name"] for r in reports) == ["attend_latent", "attend_latent", "merge_parts"]
     assert [r["faults"] for r in reports] == [[], [], []]
+    if arch == 90:  # 36 for the scores, made once, and 2 for the values.
+        assert [loop["mmas"] for r in reports for loop in r["loops"]] == [38, 38]
     assert all(r["tensor_core"] for r in reports if r["name"] == "attend_latent")

@@ -33,6 +33,7 @@ def test_machine_code(found):
             if kernel["name"] in GEMMS:
                 assert kernel["tensor_core"] == [instruction]
                 assert kernel["buffers"] >= 3
+                assert {loop["drains"] for loop in kernel["loops"]} == {0}
                 assert ("UTMALDG" in kernel["copy"]) == (target != "sm_80")
             else:
                 assert not kernel["tensor_core"], "it was given a neighbour's instructions"
@@ -45,6 +46,49 @@ def test_machine_code(found):
     too_deep, too_shallow = (" ".join(kernel["faults"]) for kernel in found["bad"])
     assert "shared memory" in too_deep
     assert "not pipelined" in too_shallow
+
+    assert [kernel["faults"] for kernel in found["chained"]] == [
+        ["drains the tensor cores in its inner loop"]
+    ]
+
+    # Two lengths gave one build of each. An MMA sums over 16 columns of a width, or 16 rows.
+    steps = {
+        "attention": 12 + 4,
+        "attention_query_grad": 20 + 2 * 4,
+        "attention_key_grad": 20 + 3 * 2,
+    }
+    assert [k["name"] for k in found["attention"] if k["tensor_core"]] == list(steps)
+    for kernel in found["attention"]:
+        assert kernel["faults"] == []
+        if mmas := steps.get(kernel["name"]):
+            assert (kernel["tensor_core"], kernel["buffers"] >= 3) == (["HGMMA"], True)
+            assert [(n["mmas"], n["needed"], n["loads"]) for n in kernel["loops"]] == [
+                (mmas, mmas, 0)
+            ]
+
+
+ATTENTION = """
+import json, sys, torch
+from functools import partial
+from dsv3_kernels import offline, workloads
+arch, dtype, width, rotary, value = json.loads(sys.argv[1])
+shapes = workloads.Shapes(
+    head_width=width, rotary_width=rotary, value_width=value, dtype=getattr(torch, dtype)
+)
+compiler = offline.Compiler(arch)
+compiler.compile(partial(workloads.attention, shapes, 1024))
+print(json.dumps([(report.name, report.tile, report.faults) for report in compiler.reports()]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [80, 89, 90, 100])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("widths", [(192, 64, 128), (256, 64, 256), (48, 16, 32)], ids=str)
+def test_attention_is_within_its_limits_at_each_models_widths(widths, dtype, arch):
+    kernels = json.loads(python("-c", ATTENTION, json.dumps([arch, dtype, *widths])))
+    assert len({name for name, _, _ in kernels}) == 4
+    assert [kernel for kernel in kernels if kernel[2]] == []
 
 
 @pytest.mark.slow

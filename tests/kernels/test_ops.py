@@ -13,10 +13,11 @@ from dsv3_kernels import ops, twins
 from dsv3_kernels.gemm.tiles import GENERAL
 from tests.kernels.helpers import DEVICE, Calls, assert_near, layer_inputs, outcome, randn
 
-DIFFERENTIABLE = {"route", "gather", "combine", "rms_norm", "swiglu", "rotate"}
+DIFFERENTIABLE = {"route", "gather", "combine", "rms_norm", "swiglu", "rotate", "attention"}
 BY_NODES = {"grouped_mm", "grouped_mm_pair", "expert_up", "expert_down_grad", "weight_grad"}
 OTHERS = {"sort_count", "sort_place", "combine_with_sums", "weight_grad_add"}
 OTHERS |= {"route_grad", "combine_grad", "rms_norm_grad", "swiglu_grad"}
+OTHERS |= {"attention_query_grad", "attention_key_grad", "attention_viewers"}
 
 
 def moved(m, x, router):
@@ -28,7 +29,9 @@ def moved(m, x, router):
 def everything(m, x, router, gate, up, down, sinks=(None, None, None)):
     x = m.rms_norm(moved(m, x, router), router[:, 0], 1e-6)
     angles = x.new_ones(1, x.shape[0], 2)
-    x = m.rotate(x[None, :, None], angles.cos(), angles.sin(), True)[0, :, 0]
+    q = m.rotate(x[None, :, None], angles.cos(), angles.sin(), True)
+    first_keys = (torch.arange(x.shape[0], dtype=torch.int32, device=x.device) // 4 * 4)[None]
+    x = m.attention(q, q[..., :12], x[None, :, 12:], q, 0.3, first_keys)[0, :, 0]
     weights, ids = m.route(x @ router, None, top_k=2)
     x = m.experts(x, weights, ids, gate, up, down, sinks=sinks)
     rows = m.grouped_mm(x, gate, m.sort(ids[:, :1], 4).offsets)

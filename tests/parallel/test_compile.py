@@ -65,6 +65,7 @@ SLOW = [
     ({"tp": 2, "sp": True, "recompute": "selective"}, 2),
     ({"tp": 2, "backend": "triton"}, 2),
     ({"cp": 2}, 2),
+    ({"cp": 2, "backend": "triton", "recompute": "selective"}, 2),
     ({"ep": 2, "backend": "triton"}, 6),
     ({"zero": 3, "recompute": "full"}, 6),
     ({"pp": 2, "schedule": "zero-bubble"}, 2),

@@ -18,6 +18,7 @@ V2 = {
     "extra": {"pad_token_id": 40},
     "num_nextn_predict_layers": 0,
 }
+ONE_OF_EACH = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0}
 COVERING = {
     2: [
         {"micro": 2},
@@ -36,6 +37,7 @@ COVERING = {
         {"ep": 2, "zero": 3, "micro": 1, "recompute": "full"},
         {"ep": 2, "etp": 2, "tp": 2},
         {"ep": 2, "tp": 2, "sp": True, "cp": 2, "zero": 1},
+        {"tp": 2, "cp": 2, "ep": 2, "backend": "triton", "model": ONE_OF_EACH, "batch": 1},
         {"tp": 4, "model": {"vocab_size": 5}},  # The last rank has no word.
         {"tp": 2, "sp": True, "zero": 3, "recompute": "selective"},
         {"pp": 4, "schedule": "gpipe", "split": [1, 1, 2, 1]},  # Two stages have no experts.

@@ -18,6 +18,7 @@ from dsv3.errors import UsageError
 _TARGETS = ("sm_80", "sm_89", "sm_90", "sm_100")
 _MODELS = ("deepseek-v3", "deepseek-v2-lite", "moonlight", "kimi-k2")
 _COLUMNS = ("kernel", "target", "tile", "instructions", "builds", "registers", "spilled", "shared")
+_LOOP_COLUMNS = ("MMAs/needed", "stages", "drains")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,6 +89,7 @@ def _shapes(c: Config, dtype: str) -> Any:
         heads=c.num_attention_heads,
         head_width=c.qk_nope_head_dim + c.qk_rope_head_dim,
         rotary_width=c.qk_rope_head_dim,
+        value_width=c.v_head_dim,
         latents=tuple(rank for rank in (c.q_lora_rank, c.kv_lora_rank) if rank),
         dtype=getattr(torch, dtype),
     )
@@ -107,8 +109,23 @@ def _print_table(kernels: list[dict[str, Any]]) -> None:
         ]
         used = dict.fromkeys(opcode for b in builds for opcode in b["tensor_core"] + b["copy"])
         rows.append([*names, " ".join(used), *(f"{n:,}" for n in (len(builds), *worst))])
-    print_table(_COLUMNS, rows, right=4)
+        rows[-1] += _loop_cells(builds)
+    print_table([*_COLUMNS, *_LOOP_COLUMNS], rows, right=4)
+    say("The last three columns are for one step of the inner loop. A drain is a wait that leaves")
+    say("no warpgroup MMA in flight, as a softmax or an FP8 scaling between products needs.")
     failed = [kernel for kernel in kernels if kernel["faults"]]
     for kernel in failed:
         say(f"FAILED {' '.join(label(kernel)).strip()}: {'; '.join(kernel['faults'])}")
     say(f"{len(kernels)} kernels were compiled, not run; {len(failed)} fail their limits.")
+
+
+def _loop_cells(builds: list[dict[str, Any]]) -> list[str]:
+    loops = [loop for build in builds for loop in build["loops"]]
+    if not loops:
+        return [""] * len(_LOOP_COLUMNS)
+    most = max(
+        loops, key=lambda loop: (loop["mmas"] / (loop["needed"] or loop["mmas"]), loop["mmas"])
+    )
+    mmas = "/".join(str(count) for count in (most["mmas"], most["needed"]) if count)
+    stages = min(build["buffers"] for build in builds)
+    return [mmas, str(stages), str(max(loop["drains"] for loop in loops))]

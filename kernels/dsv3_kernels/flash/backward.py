@@ -56,15 +56,16 @@ def attention_query_grad_kernel(
     queries, grads = load_all(q, here, 0, KW, BM, KB), load_all(grad, here, 0, VW, BM, VB)
     firsts, lasts, begin, stop, shared = keys_seen(first_keys, batch, first, S, T, BM)
 
-    sums = zeros(BM, KB)
-    for start in range(begin, stop, BN):
+    sums = zeros(BM, KB)  # Addresses that were kept across steps would spill; hence no LICM.
+    for start in tl.range(begin, stop, BN, disable_licm=True):
         there = (batch, head, start, T)
-        keys = load_all((k0, k1, k_rope), there, part, KW, BN, KB)
         values = load_all((v,), there, 0, VW, BN, VB)
+        d_shares = product((grad, here, grads), ((v,), there, values), VW, BM, BN, STEP, PRECISION)
+        # Before sm_90 the keys are in registers from here to their second use, so they come last.
+        keys = load_all((k0, k1, k_rope), there, part, KW, BN, KB)
         scores = product(
             (q, here, queries), ((k0, k1, k_rope), there, keys), KW, BM, BN, STEP, PRECISION
         )
-        d_shares = product((grad, here, grads), ((v,), there, values), VW, BM, BN, STEP, PRECISION)
         scores = hide_keys(scores, first_keys, firsts, lasts, start, shared, first + (T - S))
         shares = tl.exp2(scores * (scale * LOG2_E) - log_sum[:, None])
         sums = accumulate(sums, shares * (d_shares - delta[:, None]), keys, KB, PRECISION)
@@ -91,8 +92,12 @@ def attention_key_grad_kernel(
     # With its stages named, Triton also loads `first_keys` ahead, which no product reads.
     for start in tl.range(begin, stop, BN, num_stages=STAGES, disable_licm=True):
         there, columns = (batch, head, start, S), start + tl.arange(0, BN)
-        queries = load_all((q0, q1, q_rope), there, part, KW, BN, KB)
         grads = load_all((grad,), there, part, VW, BN, VB)
+        if d_k is not None:
+            d_shares = product(
+                (v, here, values), ((grad,), there, grads), VW, BM, BN, STEP, PRECISION
+            )
+        queries = load_all((q0, q1, q_rope), there, part, KW, BN, KB)
         log_sum = tl.load(log_sums + columns, columns < S, 0.0)
         scores = product(
             (k, here, keys), ((q0, q1, q_rope), there, queries), KW, BM, BN, STEP, PRECISION
@@ -109,9 +114,6 @@ def attention_key_grad_kernel(
             value_sums = accumulate(value_sums, shares, grads, VB, PRECISION)
         if d_k is not None:
             delta = tl.load(deltas + columns, columns < S, 0.0)
-            d_shares = product(
-                (v, here, values), ((grad,), there, grads), VW, BM, BN, STEP, PRECISION
-            )
             d_scores = shares * (d_shares - delta[None, :])
             key_sums = accumulate(key_sums, d_scores, queries, KB, PRECISION)
     if d_v is not None:

@@ -5,7 +5,7 @@ tuples of operands, with one entry for each piece, and pass over the pieces of n
 """
 
 # Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 
 from typing import Any
 

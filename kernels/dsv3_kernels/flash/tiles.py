@@ -109,7 +109,7 @@ WIDE = {
         100: [Tile(128, 16, 8, 3, apart=True)],
     },
 }
-GENERAL = [Tile(32, 32, 8, 1, step=16, columns=64)]  # For float32, and odd widths and strides.
+GENERAL = [Tile(32, 16, 8, 1, step=16, columns=64)]  # For float32, and odd widths and strides.
 INTERPRETED = [Tile(256, 256, 4, 1)]
 
 

@@ -3,6 +3,9 @@
 Tensor cores sum FP8 products with about 14 bits. So each 128 of K start from zero, and are then
 scaled and added to a float32 total. Both operands have K contiguous: the input gradient takes a
 transposed copy of the weight, and the weight gradient takes columns.
+
+Triton loads ahead only what a product reads, unless a loop names its stages. These loops do, so
+that the scales arrive with the values and no step waits for memory.
 """
 
 # Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
@@ -64,15 +67,16 @@ def candidates(target: Target, operands: list[Tensor], rows_each: float) -> list
 @triton.jit
 def _add_product(
     total, x, x_scales, w, w_scales, expert, first, count, n, N, K,
-    BM: tl.constexpr, BN: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     rows, live = first + tl.arange(0, BM), tl.arange(0, BM) < count
     if len(x_scales) == 4:
         rows = tl.load(x_scales[3] + rows, live, 0)
     of_rows = x_scales[0] + rows.to(tl.int64) * x_scales[1]
-    of_block = w_scales[0] + expert * w_scales[1] + n // TILE * w_scales[2]
+    # One scale, but for each row: a scalar can't be copied asynchronously.
+    of_block = w_scales[0] + expert * w_scales[1] + n // TILE * w_scales[2] + tl.zeros_like(rows)
     selected = select(x, first, count, BM)
-    for step in range(tl.cdiv(K, TILE)):
+    for step in tl.range(tl.cdiv(K, TILE), num_stages=STAGES):
         k = step * TILE
         weight = load_weight(w, expert, n, k, N, K, BN, TILE, False)
         scale = tl.load(of_rows + step * x_scales[2], live, 0.0)
@@ -84,7 +88,8 @@ def _add_product(
 @triton.jit(do_not_specialize=["E", "M"])
 def fp8_mm_kernel(
     x, x_scales, w, w_scales, x2, x2_scales, w2, w2_scales, out, offsets, E, M, N, K,
-    SLOTS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     if offsets is None:
         tiles = tl.cdiv(M, BM) * tl.cdiv(N, BN)
@@ -97,10 +102,12 @@ def fp8_mm_kernel(
         else:
             e, first, count, n = find_tile(index, table, offsets, E, M, N, BM, BN)
         total = tl.zeros((BM, BN), tl.float32)
-        total = _add_product(total, x, x_scales, w, w_scales, e, first, count, n, N, K, BM, BN)
+        total = _add_product(
+            total, x, x_scales, w, w_scales, e, first, count, n, N, K, BM, BN, STAGES
+        )
         if x2 is not None:
             total = _add_product(
-                total, x2, x2_scales, w2, w2_scales, e, first, count, n, N, K, BM, BN
+                total, x2, x2_scales, w2, w2_scales, e, first, count, n, N, K, BM, BN, STAGES
             )
         result, parts = select(out, first, count, BM), slices(total, BS)
         for i in tl.static_range(BN // BS):
@@ -116,7 +123,7 @@ def fp8_mm_kernel(
 @triton.jit(do_not_specialize=["E", "M"])
 def fp8_weight_grad_kernel(
     grad, grad_scales, x, x_scales, out, offsets, E, M, N, K, P, ADD: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     down, across = tl.cdiv(N, BM), tl.cdiv(K, BN)
     for index in tl.range(
@@ -132,7 +139,7 @@ def fp8_weight_grad_kernel(
         ns, ks = row * BM + tl.arange(0, BM), column * BN + tl.arange(0, BN)
         selected = select(grad, row * BM, N - row * BM, BM)
         total = tl.zeros((BM, BN), tl.float32)
-        for step in range(start, start + tl.cdiv(count, TILE)):
+        for step in tl.range(start, start + tl.cdiv(count, TILE), num_stages=STAGES):
             p = step * TILE
             right = load_weight(x, expert * 0, column * BN, p, K, P, BN, TILE, False)
             of_rows = tl.load(grad_scales + step * N + ns, ns < N, 0.0)
@@ -273,4 +280,5 @@ def _for_output(tile: Tile, out: Tensor) -> Tile:
 
 
 def _options(tile: Tile) -> dict[str, object]:
-    return {name: value for name, value in tile.options().items() if name != "PRECISION"}
+    options = {name: value for name, value in tile.options().items() if name != "PRECISION"}
+    return options | {"STAGES": tile.stages}
