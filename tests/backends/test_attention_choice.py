@@ -1,5 +1,6 @@
 """Which attention each backend runs, and what it holds."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -39,6 +40,18 @@ def test_only_auto_leaves_long_plain_rows_to_cudnn(backend, tokens, dtype, ours)
 def test_the_planner_prints_autos_choice(capsys, flags, named):
     assert main(["layouts", "--seq-len", "8192", "--layers", "1", *flags.split()]) == 0
     assert f"backend triton (attention by {named})" in capsys.readouterr().err
+
+
+def test_only_cudnn_keeps_whole_keys_and_selective_recomputation_drops_them(capsys):
+    def kept(backend, recompute):
+        flags = f"--backend {backend} --recompute {recompute} --batch-size 1 --seq-len 4096"
+        layers = "--set num_hidden_layers=1 --set num_nextn_predict_layers=0"
+        assert main(["memory", *flags.split(), *layers.split(), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["stages"][0]["activation_bytes"]
+
+    whole_keys, rotary_key = 4096 * 4 * 48 * 2, 4096 * 16 * 2
+    extra = [kept("auto", mode) - kept("triton", mode) for mode in ("none", "selective")]
+    assert extra == pytest.approx([whole_keys - rotary_key, 0], abs=64)
 
 
 def test_the_mask_for_a_prefix_takes_no_memory():
