@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dsv3.checkpoint.huggingface import load_pretrained as load_pretrained
-    from dsv3.checkpoint.huggingface import save_pretrained as save_pretrained
+    from dsv3.checkpoint.hf.pretrained import load_pretrained as load_pretrained
+    from dsv3.checkpoint.hf.pretrained import save_pretrained as save_pretrained
     from dsv3.config import Config as Config
     from dsv3.generation.api import generate as generate
     from dsv3.model.transformer import DeepseekV3 as DeepseekV3
@@ -23,10 +23,10 @@ _EXPORTS = {
     "Layout": "dsv3.parallel.layout",
     "Trainer": "dsv3.training.trainer",
     "generate": "dsv3.generation.api",
-    "load_pretrained": "dsv3.checkpoint.huggingface",
+    "load_pretrained": "dsv3.checkpoint.hf.pretrained",
     "parallelize": "dsv3.parallel.parallelize",
     "record": "dsv3.planning.recorder",
-    "save_pretrained": "dsv3.checkpoint.huggingface",
+    "save_pretrained": "dsv3.checkpoint.hf.pretrained",
 }
 __all__ = list(_EXPORTS)
 

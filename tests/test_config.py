@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, DeepseekV2Config, DeepseekV3Config
 
 from dsv3.config import Config, Yarn
+from dsv3.config.presets import PRESETS
 from dsv3.errors import UsageError
-from dsv3.presets import PRESETS
 from tests.test_files import damaged, reuses_tmp_path, value_or_usage_error
 
 FIELDS = [field.name for field in fields(Config) if field.name != "extra"]

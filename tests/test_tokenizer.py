@@ -7,8 +7,8 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsv3.data.tokenizer import ByteTokenizer, folder_tokenizer, load_tokenizer
 from dsv3.errors import UsageError
-from dsv3.tokenizer import ByteTokenizer, folder_tokenizer, load_tokenizer
 
 TEXT = "Grüße , 世界 🙂 !\r\n\tit 's\x00  done\xad"
 
@@ -107,5 +107,5 @@ def test_a_misspelt_name_gets_the_nearest():
 
 
 def test_the_readers_do_not_import_torch():
-    code = "import sys, dsv3.config, dsv3.tokenizer; sys.exit('torch' in sys.modules)"
+    code = "import sys, dsv3.config, dsv3.data.tokenizer; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

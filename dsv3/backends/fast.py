@@ -12,8 +12,8 @@ from torch import Tensor
 from dsv3.backends import gradients
 from dsv3.backends.blocked import cpu_attention
 from dsv3.backends.eager import Backend
+from dsv3.backends.main_grad import sink_of
 from dsv3.backends.products import FEW, by_halves, by_onednn, halves_are_faster, has_values, mm
-from dsv3.backends.sinks import sink_of
 from dsv3_kernels import twins
 
 FEW_PAIRS = 32  # Up to here, sorting the pairs by expert costs more than it saves.
@@ -111,7 +111,7 @@ class TorchBackend(Backend):
         order = self.sort(experts, len(gate))
         none_skipped = has_values(x) and 0 < int(order.offsets[-1]) == experts.numel()
         moves = (order.pairs // experts.shape[1], order.rows) if none_skipped else None
-        rows = gradients.Gather.apply(x, *moves) if moves else self.gather(x, order, pairs)
+        rows = gradients.AllGather.apply(x, *moves) if moves else self.gather(x, order, pairs)
 
         def project(rows: Tensor, stack: Tensor) -> Tensor:
             return gradients.Grouped.apply(rows, stack, order.offsets, sink_of(stack))

@@ -77,7 +77,7 @@ class Grouped(torch.autograd.Function):
         return grad_x, grad_stack, None, None
 
 
-class Gather(torch.autograd.Function):
+class AllGather(torch.autograd.Function):
     """x [T, D] -> each row's token [T·K, D]. Unlike the twin, it can't skip a pair.
 
     `tokens` [T·K] has each row's token, and `rows` [T, K] each token's rows.
@@ -103,7 +103,7 @@ class Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return Gather.apply(grad, *ctx.saved_tensors), None, None
+        return AllGather.apply(grad, *ctx.saved_tensors), None, None
 
 
 class RMSNorm(torch.autograd.Function):

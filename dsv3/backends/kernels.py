@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from dsv3.backends.eager import SHORT
 from dsv3.backends.fast import TorchBackend, autocasting
 from dsv3.backends.gradients import float_linear, linear_grads
-from dsv3.backends.sinks import sink_of
+from dsv3.backends.main_grad import sink_of
 from dsv3.torch_private import sdpa_picks_cudnn
 from dsv3_kernels import ops
 from dsv3_kernels.contracts import Sink

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsv3.config import Config
+from dsv3.config.presets import PRESETS
 from dsv3.errors import UsageError
 from dsv3.parallel.layout import RECOMPUTE, SCHEDULES, ZERO_STAGES, Layout
-from dsv3.presets import PRESETS
 
 BATCH_SIZE, SEQ_LEN = 16, 128
 

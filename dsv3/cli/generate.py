@@ -15,9 +15,9 @@ from dsv3.errors import UsageError
 from dsv3.files import brief, printable, read_text
 
 if TYPE_CHECKING:
+    from dsv3.data.tokenizer import Tokenizer
     from dsv3.generation.loop import Completion, Options
     from dsv3.model.transformer import DeepseekV3
-    from dsv3.tokenizer import Tokenizer
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -91,7 +91,7 @@ def _check_flags(args: Namespace) -> None:
 
 
 def _tokenizer(args: Namespace, setup: Setup) -> "Tokenizer | None":
-    from dsv3.tokenizer import ByteTokenizer, folder_tokenizer, load_tokenizer
+    from dsv3.data.tokenizer import ByteTokenizer, folder_tokenizer, load_tokenizer
 
     needed = not all(isinstance(prompt, list) for prompt in args.prompts)
     if args.tokenizer:
@@ -132,7 +132,7 @@ def _encode(
 
 
 def _options(args: Namespace, setup: Setup, tokenizer: "Tokenizer | None") -> "Options":
-    from dsv3.checkpoint.companions import read_companions
+    from dsv3.checkpoint.hf.assets import read_companions
     from dsv3.generation.api import default_end_tokens, folder_settings
     from dsv3.generation.batch import CHUNK
     from dsv3.generation.loop import Options

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from dsv3.cli.flags import layout_from
 from dsv3.cli.output import speaks
 from dsv3.config import Config
+from dsv3.config.presets import PRESETS
 from dsv3.hub import locate
 from dsv3.parallel.layout import Layout
-from dsv3.presets import PRESETS
 
 if TYPE_CHECKING:
     import torch
@@ -60,9 +60,9 @@ class Setup:
         return self.fill(model) if filled else model
 
     def _held_in_fp8(self) -> "DeepseekV3":
-        from dsv3.checkpoint.folder import Folder
-        from dsv3.checkpoint.fp8_models import fresh_model
-        from dsv3.checkpoint.huggingface import load_from
+        from dsv3.checkpoint.hf.folder import Folder
+        from dsv3.checkpoint.hf.fp8_models import fresh_model
+        from dsv3.checkpoint.hf.pretrained import load_from
 
         options = {key: getattr(self, key) for key in ("layout", "device", "backend", "seed")}
         if not self.folder:
@@ -70,7 +70,7 @@ class Setup:
         return load_from(Folder(self.folder).checked(), self.config, self.dtype, True, **options)
 
     def fill(self, model: "DeepseekV3") -> "DeepseekV3":
-        from dsv3.checkpoint.huggingface import load_weights
+        from dsv3.checkpoint.hf.pretrained import load_weights
         from dsv3.parallel.parallelize import fill_fresh
 
         if self.folder:
@@ -108,7 +108,7 @@ def set_up(args: Namespace) -> Setup:
     kind = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if kind == "cpu" and args.backend == "triton":
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
-    from dsv3.checkpoint.huggingface import folder_config
+    from dsv3.checkpoint.hf.pretrained import folder_config
     from dsv3.parallel.launch import local_device
 
     if folder:
@@ -120,7 +120,7 @@ def set_up(args: Namespace) -> Setup:
     device = local_device(kind)
     if args.fp8:
         from dsv3.backends import get_backend
-        from dsv3.backends.fp8 import require_fp8
+        from dsv3.fp8.backend import require_fp8
 
         require_fp8(get_backend(args.backend), device)
     return Setup(config, folder, layout, device, dtype, args.backend, args.seed, timeout, args.fp8)
@@ -130,7 +130,7 @@ def weights_folder(source: str) -> Path | None:
     """None for a preset or a config.json."""
     if source.lower() in PRESETS:
         return None
-    from dsv3.checkpoint.companions import MODEL_FILES
+    from dsv3.checkpoint.hf.assets import MODEL_FILES
 
     path = locate(source, MODEL_FILES, PRESETS)
     return path if path.is_dir() else None

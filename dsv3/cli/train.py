@@ -16,7 +16,7 @@ from dsv3.errors import UsageError
 from dsv3.files import user_path
 
 if TYPE_CHECKING:
-    from dsv3.tokenizer import Tokenizer
+    from dsv3.data.tokenizer import Tokenizer
     from dsv3.training.run import Run
 
 
@@ -55,11 +55,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     setup = set_up(args)
-    from dsv3.checkpoint.series import resumable
+    from dsv3.checkpoint.resume.manager import resumable
+    from dsv3.data.batches import load_data, ready_made_length
+    from dsv3.data.tokenizer import ByteTokenizer
     from dsv3.parallel.launch import on_rank_zero
-    from dsv3.tokenizer import ByteTokenizer
     from dsv3.training import board, loop, run_folder
-    from dsv3.training.data import load_data, ready_made_length
     from dsv3.training.run import Run
 
     if args.tensorboard:
@@ -134,8 +134,8 @@ def _steps(job: "Run", args: Namespace, signals: Signals) -> Iterator[dict[str, 
 
 def _tokenizer(args: Namespace, setup: Setup) -> "Tokenizer | None":
     """None for ids from a tokenizer that nothing names. The model must not claim to read bytes."""
-    from dsv3.tokenizer import ByteTokenizer, folder_tokenizer, load_tokenizer
-    from dsv3.training.token_files import is_token_file
+    from dsv3.data.token_files import is_token_file
+    from dsv3.data.tokenizer import ByteTokenizer, folder_tokenizer, load_tokenizer
 
     if args.tokenizer:
         return load_tokenizer(args.tokenizer)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dsv3.checkpoint.companions import companions_of
+from dsv3.checkpoint.hf.assets import companions_of
 from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.files import brief, file_error, parse_json

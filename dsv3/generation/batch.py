@@ -21,7 +21,7 @@ from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.capacity import require_room
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.state import compute_dtype, parallel_of
-from dsv3.parallel.tensor import whole_vocabulary
+from dsv3.parallel.tensor.plan import whole_vocabulary
 
 CHUNK = 2048
 GREEDY = Sampling()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dsv3.config import Config
+from dsv3.fp8.weights import HeldLinear
 from dsv3.model.attention import Attention
-from dsv3.parallel.fp8_weights import HeldLinear
 from dsv3.torch_private import local
 
 

@@ -7,9 +7,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
+from dsv3.data.tokenizer import optional_object, tokenizer_settings
 from dsv3.errors import require
 from dsv3.files import file_error, read_text
-from dsv3.tokenizer import optional_object, tokenizer_settings
 
 MAX_GROWTH = 2**20  # Characters that a template may add to the messages.
 # These tags mark the assistant's text for training, and change nothing in it.

@@ -13,7 +13,7 @@ from dsv3.errors import NotFiniteError
 from dsv3.generation.batch import CHUNK, GREEDY, Batch, Chunk, chunks
 from dsv3.generation.sampling import Sampling
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.shards import on_local_weights
+from dsv3.parallel.local_weights import on_local_weights
 from dsv3.parallel.state import parallel_of
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dsv3.tokenizer import Tokenizer
+from dsv3.data.tokenizer import Tokenizer
 
 CONTEXT = 4  # Tokens: a character has at most four bytes.
 

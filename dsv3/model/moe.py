@@ -19,7 +19,7 @@ class Tokens(NamedTuple):
     pairs: int | None = None  # how many of `experts` are not -1, where any is
 
 
-class Dispatch:
+class Dispatcher:
     """Brings tokens to their experts and the results back. On one device, nothing has to move."""
 
     def __init__(self, tokens: Tokens) -> None:
@@ -56,7 +56,7 @@ class MoE(nn.Module):
         shared = config.n_shared_experts * config.moe_intermediate_size
         self.shared_experts = MLP(config.hidden_size, shared, backend) if shared else None
         self.fan_out, self.fan_in = nn.Identity(), nn.Identity()
-        self.dispatch: Callable[[Tokens], Dispatch] = Dispatch
+        self.dispatch: Callable[[Tokens], Dispatcher] = Dispatcher
 
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:  # [B, S, D]
         routing = self.gate(x)

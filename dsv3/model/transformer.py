@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from dsv3.backends import Backend, get_backend
 from dsv3.config import Config
 from dsv3.model.block import Block, PredictionBlock
-from dsv3.model.first_weights import fill_first_weights
+from dsv3.model.init import init_weights
 from dsv3.model.layers import Linear, RMSNorm
 from dsv3.model.rope import rotary_at
 from dsv3.model.router import Router
@@ -43,7 +43,7 @@ class DeepseekV3(nn.Module):
             self.lm_head.weight = self.model.embed_tokens.weight
         self.seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
         for name, tensor in (*self.named_parameters(), *self.named_buffers()):
-            fill_first_weights(name, tensor, self.seed, config.initializer_range)
+            init_weights(name, tensor, self.seed, config.initializer_range)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """int64 [B, S] -> the next token's logits [B, S, V]."""

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 import torch
 
-from dsv3.backends.fp8 import require_fp8
 from dsv3.config import Config
+from dsv3.fp8.backend import require_fp8
+from dsv3.fp8.weights import hold_in_fp8
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel import launch
 from dsv3.parallel.capacity import SHRINK, require_room
-from dsv3.parallel.fp8_weights import hold_in_fp8
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.parallelize import allocate, shard
 from dsv3.torch_private import local

@@ -16,7 +16,7 @@ from dsv3.torch_private import functional_collectives as c10d
 
 
 @dataclass(frozen=True, eq=False)  # torch 2.11's compiler would hash one before it has fields.
-class Keep:
+class Identity:
     """No communication. It is also the base of the other steps."""
 
     axis: Axis
@@ -32,7 +32,7 @@ class Keep:
         return self.settle(self.launch(x)) if self.axis.size > 1 else x
 
 
-class _Collective(Keep):
+class _Collective(Identity):
     @property
     def group(self) -> str:
         assert self.axis.group is not None
@@ -42,12 +42,12 @@ class _Collective(Keep):
         return c10d.wait_tensor(x)
 
 
-class Sum(_Collective):
+class AllReduce(_Collective):
     def launch(self, x: Tensor) -> Tensor:
         return c10d.all_reduce(x.contiguous(), "sum", self.group)
 
 
-class Gather(_Collective):
+class AllGather(_Collective):
     """[B, S, ...] from each of n ranks -> [B, n·S, ...]."""
 
     def launch(self, x: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class Gather(_Collective):
         return rearrange(by_rank, "n b s ... -> b (n s) ...")
 
 
-class SumScatter(_Collective):
+class ReduceScatter(_Collective):
     """[B, n·S, ...] -> this rank's [B, S, ...] of the sum."""
 
     def launch(self, x: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ class SumScatter(_Collective):
         return c10d.reduce_scatter_tensor(by_rank, "sum", self.axis.size, self.group)
 
 
-class Own(Keep):
+class Split(Identity):
     """[B, n·S, ...] -> this rank's [B, S, ...]."""
 
     def launch(self, x: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ class AllToAll(_Collective):
 class Exchange:
     """Starts `forward` on `x`; `wait` gives the result. Its gradient goes through `backward`."""
 
-    def __init__(self, x: Tensor, forward: Keep, backward: Keep) -> None:
+    def __init__(self, x: Tensor, forward: Identity, backward: Identity) -> None:
         self.steps = forward, backward
         self.link, self.travelling = _Start.apply(x, *self.steps)
 
@@ -97,7 +97,7 @@ class Exchange:
         return _Wait.apply(self.link, self.travelling, *self.steps)
 
 
-def exchange(x: Tensor, forward: Keep, backward: Keep) -> Tensor:
+def exchange(x: Tensor, forward: Identity, backward: Identity) -> Tensor:
     if forward.axis.size == 1 or not (x.requires_grad and torch.is_grad_enabled()):
         return forward(x)
     if torch.compiler.is_compiling():  # The compiler places the waits itself.
@@ -107,7 +107,7 @@ def exchange(x: Tensor, forward: Keep, backward: Keep) -> Tensor:
 
 class _Both(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Keep, backward: Keep) -> Tensor:
+    def forward(ctx: Any, x: Tensor, forward: Identity, backward: Identity) -> Tensor:
         ctx.step = backward
         return forward(x).clone()
 
@@ -120,7 +120,9 @@ class _Start(torch.autograd.Function):
     """Autograd runs through `link`, a stand-in with the shape of `x` and of its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Keep, backward: Keep) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x: Tensor, forward: Identity, backward: Identity
+    ) -> tuple[Tensor, Tensor]:
         ctx.step = backward
         ctx.set_materialize_grads(False)
         travelling = forward.launch(x).detach()
@@ -130,13 +132,13 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor, None, None]:
         if isinstance(ctx.step, _Collective):
-            ctx.step.axis.backlog.run()
+            ctx.step.axis.weight_grads.run()
         return ctx.step.settle(grad), None, None
 
 
 class _Wait(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: Tensor, x: Tensor, forward: Keep, backward: Keep) -> Tensor:
+    def forward(ctx: Any, link: Tensor, x: Tensor, forward: Identity, backward: Identity) -> Tensor:
         ctx.step = backward
         return forward.settle(x).detach()
 

@@ -18,9 +18,9 @@ from dsv3.backends.fast import attend_after_prefix
 from dsv3.errors import UsageError
 from dsv3.model.moe import Experts, MoE
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.shards import on_local_weights, shadowing
+from dsv3.parallel.local_weights import on_local_weights, shadowing
 from dsv3.parallel.state import Parallel
-from dsv3.parallel.tensor import experts_follow_tp
+from dsv3.parallel.tensor.plan import experts_follow_tp
 from dsv3.torch_private import count_hooks, many_graphs
 
 

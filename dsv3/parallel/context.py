@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dsv3.model.attention import Attention
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.collectives import Gather, Keep, SumScatter, exchange
+from dsv3.parallel.collectives import AllGather, Identity, ReduceScatter, exchange
 from dsv3.parallel.mesh import Axis
 
 
@@ -29,19 +29,19 @@ def own_positions(x: Tensor, axis: Axis) -> Tensor:
     return torch.cat([parts[axis.index], parts[-1 - axis.index]], 1)
 
 
-def all_positions(x: Tensor, backward: Keep) -> Tensor:
+def all_positions(x: Tensor, backward: Identity) -> Tensor:
     """The inverse of `own_positions`, on every rank."""
     axis = backward.axis
     if axis.size == 1:
         return x
-    parts = exchange(x, Gather(axis), backward).tensor_split(2 * axis.size, 1)
+    parts = exchange(x, AllGather(axis), backward).tensor_split(2 * axis.size, 1)
     return torch.cat([*parts[0::2], *parts[:0:-2]], 1)
 
 
 def _attend(axis: Axis, attention: Attention, q: Tensor, latent: Tensor, k_rope: Tensor) -> Tensor:
     piece = q.shape[1] // 2
     ends = (axis.index + 1) * piece, (2 * axis.size - axis.index) * piece
-    compressed = all_positions(torch.cat([latent, k_rope], -1), SumScatter(axis))[:, : ends[1]]
+    compressed = all_positions(torch.cat([latent, k_rope], -1), ReduceScatter(axis))[:, : ends[1]]
     keys = attention.keys_values(q, *compressed.split([latent.shape[-1], k_rope.shape[-1]], -1))
     heads = [
         attention.attend(queries, *(x[:, :end] for x in keys))

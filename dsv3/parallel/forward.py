@@ -7,12 +7,12 @@ from torch import Tensor
 
 from dsv3.model.rope import Rotary, rotary_at
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.collectives import Own
+from dsv3.parallel.collectives import Split
 from dsv3.parallel.context import all_positions, own_positions
-from dsv3.parallel.pipeline import relay
-from dsv3.parallel.stages import Stage
+from dsv3.parallel.pipeline.schedules import relay
+from dsv3.parallel.pipeline.stages import Stage
 from dsv3.parallel.state import Parallel, compute_dtype
-from dsv3.parallel.tensor import whole_vocabulary
+from dsv3.parallel.tensor.plan import whole_vocabulary
 
 
 def whole_logits(model: DeepseekV3, parallel: Parallel, tokens: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def whole_logits(model: DeepseekV3, parallel: Parallel, tokens: Tensor) -> Tenso
             return h
         logits = model.lm_head(model.fan_out(model.model.norm(h)))
         logits = whole_vocabulary(logits, config.vocab_size, mesh["tp"])
-        return all_positions(logits, Own(mesh["cp"]))[:, : tokens.shape[1]].contiguous()
+        return all_positions(logits, Split(mesh["cp"]))[:, : tokens.shape[1]].contiguous()
 
     hidden = empty_hidden(own, model, parallel)
     with torch.set_grad_enabled(torch.is_grad_enabled() and mesh["pp"].size == 1):

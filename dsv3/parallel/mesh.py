@@ -15,8 +15,8 @@ import torch.distributed as dist
 from einops import rearrange
 from torch.distributed.device_mesh import DeviceMesh
 
-from dsv3.parallel.backlog import Backlog
 from dsv3.parallel.layout import Layout
+from dsv3.parallel.weight_grad_store import WeightGradStore
 from dsv3.torch_private import default_timeout
 
 T = TypeVar("T")
@@ -34,7 +34,9 @@ class Axis:
     ranks: tuple[int, ...]
     index: int
     group: dist.ProcessGroup | None = field(repr=False)  # None without torch.distributed
-    backlog: Backlog = field(repr=False)  # What to do while a gradient travels along it.
+    weight_grads: WeightGradStore = field(
+        repr=False
+    )  # What to do while a gradient travels along it.
 
     @property
     def size(self) -> int:
@@ -47,9 +49,9 @@ class Mesh:
     def __init__(self, layout: Layout, device_type: str) -> None:
         self.distributed = layout.least_world_size > 1
         self.rank = dist.get_rank() if self.distributed else 0
-        self.backlog = Backlog()
+        self.weight_grads = WeightGradStore()
         self.axes = {name: self._axis(name, lines) for name, lines in all_lines(layout).items()}
-        self.alone = Axis("alone", (self.rank,), 0, None, self.backlog)
+        self.alone = Axis("alone", (self.rank,), 0, None, self.weight_grads)
         if self.distributed:
             dense, expert = _grids(layout)
             self.dense = self._device_mesh(device_type, dense.flatten(1, 2), ("pp", "dp_cp", "tp"))
@@ -77,7 +79,7 @@ class Mesh:
         if self.distributed:
             label = name if len(lines[0]) > 1 else "alone"
             group = _group(dist.group.WORLD, label, tuple(sorted(map(tuple, lines))), None)
-        return Axis(name, tuple(own), own.index(self.rank), group, self.backlog)
+        return Axis(name, tuple(own), own.index(self.rank), group, self.weight_grads)
 
     def _device_mesh(self, kind: str, grid: torch.Tensor, names: tuple[str, ...]) -> DeviceMesh:
         groups = [group for name in names if (group := self[name].group)]

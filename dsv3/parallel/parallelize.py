@@ -6,23 +6,23 @@ import torch
 import torch.distributed as dist
 
 from dsv3.errors import UsageError
-from dsv3.model.first_weights import fill_first_weights
+from dsv3.fp8.linears import holds_fp8
+from dsv3.model.init import init_weights
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel import launch
 from dsv3.parallel.compiled import compile_blocks
 from dsv3.parallel.context import shard_context
-from dsv3.parallel.experts import shard_experts
+from dsv3.parallel.expert import shard_experts
 from dsv3.parallel.forward import whole_logits
-from dsv3.parallel.fp8 import holds_fp8
+from dsv3.parallel.fsdp import shard_everything
 from dsv3.parallel.layout import Layout
+from dsv3.parallel.local_weights import compute_on_shards
 from dsv3.parallel.mesh import Mesh
-from dsv3.parallel.pieces import pieces
+from dsv3.parallel.pipeline.stages import keep_stages, plan_stages
 from dsv3.parallel.recompute import recompute_blocks, recompute_steps
-from dsv3.parallel.shards import compute_on_shards
-from dsv3.parallel.stages import keep_stages, plan_stages
+from dsv3.parallel.shards import local_shards
 from dsv3.parallel.state import Parallel
-from dsv3.parallel.tensor import shard_dense
-from dsv3.parallel.zero3 import shard_everything
+from dsv3.parallel.tensor.plan import shard_dense
 
 
 def parallelize(
@@ -90,8 +90,8 @@ def allocate(model: DeepseekV3, device: torch.device) -> None:
 
 
 def fill_fresh(model: DeepseekV3) -> None:
-    for name, tensor, shape, offset, _ in pieces(model):
-        fill_first_weights(name, tensor, model.seed, model.config.initializer_range, shape, offset)
+    for name, tensor, shape, offset, _ in local_shards(model):
+        init_weights(name, tensor, model.seed, model.config.initializer_range, shape, offset)
 
 
 def _tie(model: DeepseekV3) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from dsv3.backends.fp8 import noted_rows
+from dsv3.fp8.backend import noted_rows
 from dsv3.model.attention import Attention
 from dsv3.model.layers import MLP, RMSNorm
 

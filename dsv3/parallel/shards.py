@@ -1,63 +1,69 @@
-"""Letting modules written for one device compute with their local shards.
+"""Which box of each weight a rank holds. Filling, loading and saving all go by these."""
 
-An entry in a module's `__dict__` hides the parameter of the same name from `self.weight`, while
-`parameters()` and `state_dict()` still give the DTensor.
-"""
-
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate
 
-from dsv3.parallel.collectives import Keep, Sum, exchange
-from dsv3.parallel.pieces import distribute
-from dsv3.parallel.state import Parallel
+from dsv3.parallel.state import parallel_of
+from dsv3.torch_private import local
 
-
-def compute_on_shards(model: nn.Module, parallel: Parallel) -> None:
-    """Make DTensors of the weights that no plan has split, and unwrap all of them in forward."""
-    for prefix, module in model.named_modules():
-        names = [name for name, _ in module.named_parameters(recurse=False)]
-        for name in names:
-            if not isinstance(weight := getattr(module, name), DTensor):
-                setattr(module, name, distribute(weight, parallel.mesh.dense["tp"]))
-        if names:
-            axis = parallel.gradient_axis(f"{prefix}.{names[0]}", getattr(module, names[0]))
-            vars(module)["gradient_axes"] = dict.fromkeys(names, axis)
-            module.forward = partial(_on_shards, module, module.forward)
+SCALE = "_scale_inv"  # Appended to the name of an FP8 weight.
 
 
-@contextmanager
-def shadowing(stand_ins: Iterable[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
-    stand_ins = list(stand_ins)
-    hidden = [(m, name, vars(m)[name]) for m, name, _ in stand_ins if name in vars(m)]
-    try:
-        for module, name, tensor in stand_ins:
-            vars(module)[name] = tensor
-        yield
-    finally:
-        for module, name, _ in stand_ins:
-            vars(module).pop(name, None)
-        for module, name, tensor in hidden:
-            vars(module)[name] = tensor
+class LocalShard(NamedTuple):
+    name: str
+    tensor: Tensor  # Plain, local and writable.
+    shape: tuple[int, ...]  # Of the whole.
+    offset: tuple[int, ...]
+    owner: bool  # True on exactly one of the ranks that hold this same box.
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        """Where `tensor` lies in the whole."""
+        pairs = zip(self.offset, self.tensor.shape, strict=True)
+        return tuple(slice(start, start + size) for start, size in pairs)
 
 
-def on_local_weights(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
-    # A `Trainer` has put its own stand-ins there, and reduces their gradients in buckets.
-    return shadowing(
-        (module, name, exchange(weight.to_local(), Keep(axis), Sum(axis)))
-        for module in modules
-        for name, axis in vars(module).get("gradient_axes", {}).items()
-        if isinstance(weight := getattr(module, name), DTensor)
-    )
+def local_shards(model: nn.Module) -> list[LocalShard]:
+    """This rank's part of each parameter, routing bias and FP8 weight's scales."""
+    parallel, found = parallel_of(model), dict[str, LocalShard]()
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        shape, offset, owner = tuple(tensor.shape), offset_of(tensor), parallel.owns(name, tensor)
+        if name.endswith(SCALE):  # All the scales of each matrix that this rank has any of.
+            weight = found[name.removesuffix(SCALE)]
+            shape, offset = (*weight.shape[:-2], *shape[-2:]), (*weight.offset[:-2], 0, 0)
+            owner = weight.owner and not any(weight.offset[-2:])
+        found[name] = LocalShard(name, local(tensor).detach(), shape, offset, owner)
+    return list(found.values())
 
 
-def _on_shards(module: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
-    if torch.compiler.is_compiling():  # The weights were unwrapped before the graph began.
-        return forward(*args)
-    with on_local_weights([module]):
-        return forward(*args)
+def offset_of(tensor: Tensor) -> tuple[int, ...]:
+    if not isinstance(tensor, DTensor):
+        return (0,) * tensor.ndim
+    return tuple(s.start for s in own_box(tensor.shape, tensor.device_mesh, tensor.placements))
+
+
+def own_box(shape: torch.Size, mesh: DeviceMesh, placements: tuple[Placement, ...]) -> list[slice]:
+    """As `torch.chunk` cuts: the last shards may be short or empty."""
+    spans = [slice(0, size) for size in shape]
+    # From the innermost dimension out, because ZeRO-3 cuts what `tp` and `ep` have left.
+    for mesh_dim, placement in reversed(list(enumerate(placements))):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            start, stop = spans[dim].start, spans[dim].stop
+            step = -((start - stop) // mesh.size(mesh_dim))
+            start += step * mesh.get_local_rank(mesh_dim)
+            spans[dim] = slice(min(start, stop), min(start + step, stop))
+    return spans
+
+
+def distribute(weight: Tensor, mesh: DeviceMesh, *placements: Placement) -> nn.Parameter:
+    """Keep this rank's box of a weight that all ranks hold; with no placements, all of it."""
+    placements = placements or (Replicate(),) * mesh.ndim
+    part = weight.detach()[tuple(own_box(weight.shape, mesh, placements))]
+    part = part.clone(memory_format=torch.contiguous_format)
+    stride = torch.empty_like(weight, device="meta", memory_format=torch.contiguous_format).stride()
+    sharded = DTensor.from_local(part, mesh, placements, shape=weight.shape, stride=stride)
+    return nn.Parameter(sharded, weight.requires_grad)

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.mesh import Axis, Mesh
-from dsv3.parallel.stages import Stage
+from dsv3.parallel.pipeline.stages import Stage
 
 EMBEDDING = "model.embed_tokens.weight"
 

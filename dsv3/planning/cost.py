@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.stages import Stage
+from dsv3.parallel.pipeline.stages import Stage
 from dsv3.parallel.state import compute_dtype
 from dsv3.planning.collectives import collective_of
+from dsv3.planning.dry_run import Job
 from dsv3.planning.gpus import Gpu
-from dsv3.planning.ledger import Ledger, Span, in_turn
 from dsv3.planning.memory import observe, replay
+from dsv3.planning.memory_tracker import MemoryTracker, Span, in_turn
 from dsv3.planning.products import attention_flops, products_of
-from dsv3.planning.rehearsal import Job
 from dsv3.planning.schedules import defers_weights, idle_seconds
 from dsv3.planning.values import tensors_in
 from dsv3.torch_private import op_name
@@ -44,7 +44,7 @@ def traffic(op: str, size: float, ranks: Sequence[int], gpu: Gpu) -> Any:
     }
 
 
-class Meter(Ledger):
+class Meter(MemoryTracker):
     """Each operation takes as long as its FLOPs or its bytes need, whichever is longer."""
 
     def __init__(self, gpu: Gpu, seconds: dict[tuple[str, int], Any], model: DeepseekV3) -> None:

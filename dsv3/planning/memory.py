@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsv3.checkpoint.names import layer_of
+from dsv3.checkpoint.hf.names import layer_of
 from dsv3.config import Config
 from dsv3.generation.cache import cache_shape
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.buckets import Master
-from dsv3.parallel.stages import Stage, plan_stages
-from dsv3.planning.ledger import ACTIVATIONS, TEMPORARY, Ledger, Part, Span, in_turn
-from dsv3.planning.rehearsal import Job, Rehearsal, hollow_rank, steered
+from dsv3.optim.buckets import Master
+from dsv3.parallel.pipeline.stages import Stage, plan_stages
+from dsv3.planning.dry_run import DryRun, Job, hollow_rank, steered
+from dsv3.planning.memory_tracker import ACTIVATIONS, TEMPORARY, MemoryTracker, Part, Span, in_turn
 from dsv3.planning.routing import choices
 from dsv3.planning.schedules import actions
 from dsv3.planning.values import tensors_in
@@ -102,11 +102,11 @@ def shortened(job: Job, stages: Sequence[Stage]) -> tuple[Job, list[int]]:
 
 
 def observe(
-    job: Job, rank: int, make: Callable[[DeepseekV3], Ledger] = Ledger, **options: Any
+    job: Job, rank: int, make: Callable[[DeepseekV3], MemoryTracker] = MemoryTracker, **options: Any
 ) -> Observed:
     routes = job.routes(rank)
     with hollow_rank(job, rank) as (model, world):
-        trainer, ledger = Rehearsal(model, job), make(model)
+        trainer, ledger = DryRun(model, job), make(model)
         with steered(model, routes, world), ledger.keeping():
             trainer.rehearse(job, ledger.announce, **options)
             ledger.set_apart(trainer.gradients)

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from dsv3.files import printable
 from dsv3.parallel.mesh import DENSE, EXPERT
-from dsv3.parallel.pieces import offset_of
+from dsv3.parallel.shards import offset_of
 from dsv3.parallel.state import parallel_of
 from dsv3.torch_private import local
 

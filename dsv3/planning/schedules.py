@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dsv3.parallel.layout import Layout
-from dsv3.parallel.pipeline import SCHEDULES, SPLIT_BACKWARD
+from dsv3.parallel.pipeline.schedules import SCHEDULES, SPLIT_BACKWARD
 from dsv3.torch_private import schedule_actions
 
 Action = tuple[str, int]  # A part of the work, and the stage. Micro-batches come in their order.

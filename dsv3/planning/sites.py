@@ -53,8 +53,10 @@ class Sites:
                 hooks.enter_context(enter)
                 hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
             if hasattr(self.model, "parallel"):
-                backlog = parallel_of(self.model).mesh.backlog
-                hooks.enter_context(patch.object(backlog, "add", partial(self._add, backlog.add)))
+                weight_grads = parallel_of(self.model).mesh.weight_grads
+                hooks.enter_context(
+                    patch.object(weight_grads, "add", partial(self._add, weight_grads.add))
+                )
             yield
 
     def _enter(self, name: str, *_: Any) -> None:

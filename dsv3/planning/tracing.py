@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from dsv3.checkpoint.names import prediction_layers
+from dsv3.checkpoint.hf.names import prediction_layers
 from dsv3.errors import UsageError
+from dsv3.fp8.linears import compute_in_fp8
 from dsv3.generation.batch import Batch, Chunk, check_supported
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.fp8 import compute_in_fp8
-from dsv3.parallel.stages import plan_stages
-from dsv3.planning.hollow import Hollow
+from dsv3.parallel.pipeline.stages import plan_stages
+from dsv3.planning.dry_run import DryRun, Job, hollow_rank, steered
+from dsv3.planning.fake_world import MetaMode
 from dsv3.planning.memory import meta_model
 from dsv3.planning.recorder import Recorder
-from dsv3.planning.rehearsal import Job, Rehearsal, hollow_rank, steered
 from dsv3.planning.report import Report, ranges
 
 PASS_OF_PART = {"backward": "backward", "receive gradient": "backward", "finish": "step"}
@@ -57,14 +57,14 @@ def observe(
     job: Job,
     phase: str,
     layers: Collection[int] | None = None,
-    world: Hollow | None = None,
+    world: MetaMode | None = None,
     steer: bool = True,
 ) -> Report:
     """Run `model`, which this changes, and record it. Unless steered, its routers choose."""
     for index, block in model.model.layers.items():
         if layers is not None and int(index) not in layers:
             block.forward = lambda h, *_: (h + 0, None)
-    trainer = Rehearsal(model, job) if phase == "backward" else None
+    trainer = DryRun(model, job) if phase == "backward" else None
     if phase == "forward":
         compute_in_fp8(model, job.fp8)
     recorder = Recorder(model)

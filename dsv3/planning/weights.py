@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from dsv3.parallel.pieces import offset_of
+from dsv3.parallel.shards import offset_of
 from dsv3.torch_private import local
 
 EXPERTS, OUTPUTS, INPUTS = -3, -2, -1  # The dimensions of a weight [E, N, K].

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from dsv3.checkpoint.step_folder import Position, write_durably
+from dsv3.checkpoint.resume.step_folder import Position, write_durably
 from dsv3.files import file_error
 
 METRICS, EXPERT_LOAD = "metrics.jsonl", "expert_load.jsonl"

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from dsv3.config import Config
+from dsv3.data.batches import Sequences
 from dsv3.errors import NotFiniteError
 from dsv3.model.transformer import DeepseekV3
-from dsv3.training.data import Sequences
 from dsv3.training.trainer import Trainer
 
 

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from dsv3.model.router import balance_loss, count_choices
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.collectives import Own, Sum
+from dsv3.parallel.collectives import AllReduce, Split
 from dsv3.parallel.forward import own_part, own_rotary
-from dsv3.parallel.stages import Stage
+from dsv3.parallel.fsdp import as_forward
+from dsv3.parallel.pipeline.stages import Stage
 from dsv3.parallel.state import Parallel
-from dsv3.parallel.tensor import cross_entropy
-from dsv3.parallel.zero3 import as_forward
+from dsv3.parallel.tensor.plan import cross_entropy
 
 LOSSES = ("loss", "mtp_loss", "balance_loss")
 LOGITS_AT_ONCE = 2**28  # 1 GiB in float32.
@@ -57,7 +57,7 @@ class Objective:
         depths = 1 + config.num_nextn_predict_layers * self.training
         self.depths = [_depth(tokens, scored, k, parallel) for k in range(depths)]
         self.rotary = own_rotary(tokens[:, 1:], model, parallel)
-        self.targets = Sum(mesh["dp"])(scored[:, 1:].sum())
+        self.targets = AllReduce(mesh["dp"])(scored[:, 1:].sum())
         layers = config.num_hidden_layers + config.num_nextn_predict_layers
         self.losses = tokens.new_zeros(len(LOSSES), dtype=torch.float32)
         self.load = tokens.new_zeros(layers, config.n_routed_experts)
@@ -98,11 +98,14 @@ class Objective:
         h, routing = self.model.model.layers[str(layer)](h, *more, self.rotary)
         self.health[layer] += 0 * h.detach().sum(dtype=torch.float32)
         if routing and self.training:
-            live = Own(split)(live)
+            live = Split(split)(live)
             self.load[layer] += count_choices(routing.experts, live, config.n_routed_experts).sum(0)
             if config.aux_loss_alpha:
                 shares = balance_loss(
-                    routing.logits, live, config, lambda n: Sum(mesh["cp"])(Sum(split)(n))
+                    routing.logits,
+                    live,
+                    config,
+                    lambda n: AllReduce(mesh["cp"])(AllReduce(split)(n)),
                 )
                 loss = shares.sum() / self.sequences
                 self.losses[2] += loss.detach() * split.size
@@ -112,7 +115,7 @@ class Objective:
     def _passed(self, layer: int, number: int) -> None:
         if number == self.count - 1:
             self.layer_finished(layer)
-        self.parallel.mesh.backlog.run()
+        self.parallel.mesh.weight_grads.run()
 
     def _score(self, h: Tensor, depth: Depth, weight: float, seeds: Seeds) -> Tensor:
         """Cross-entropy in chunks. Each chunk's backward runs at once, so no logits are kept."""
@@ -128,7 +131,7 @@ class Objective:
             total += loss.detach()
             if self.training:
                 (weight * loss).backward()
-                mesh.backlog.take()()
+                mesh.weight_grads.take()()
                 gradients.append(x.grad)
         if self.training:
             seeds.append((h, torch.cat(gradients, 1)))
@@ -137,11 +140,11 @@ class Objective:
     def finish(self) -> None:
         """Sum the tallies over all ranks, so that each knows of the whole step."""
         mesh = self.parallel.mesh
-        totals = Sum(mesh["world"])(torch.cat([self.losses / mesh["tp"].size, self.health]))
+        totals = AllReduce(mesh["world"])(torch.cat([self.losses / mesh["tp"].size, self.health]))
         self.losses, self.health = totals.split([len(self.losses), len(self.health)])
         if self.training:
             repeats = mesh["tp"].size // self.parallel.sequence_axis.size
-            self.load = Sum(mesh["world"])(self.load) // repeats
+            self.load = AllReduce(mesh["world"])(self.load) // repeats
 
 
 def _depth(tokens: Tensor, scored: Tensor, k: int, parallel: Parallel) -> Depth:

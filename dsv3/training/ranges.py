@@ -16,7 +16,7 @@ from torch.cuda import nvtx
 
 from dsv3.model.block import Block
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.stages import Stage
+from dsv3.parallel.pipeline.stages import Stage
 from dsv3.parallel.state import parallel_of
 from dsv3.torch_private import after_backward, next_node_number, node_number, tree_leaves
 from dsv3.training.objective import Objective
@@ -47,7 +47,7 @@ class Ranges:
 
     @contextmanager
     def following(self, trainer: Trainer) -> Iterator[None]:
-        backlog, run = trainer._parallel.mesh.backlog, Objective.__call__
+        weight_grads, run = trainer._parallel.mesh.weight_grads, Objective.__call__
         layer_finished = trainer._masters.layer_finished
 
         def reduction(layer: int) -> None:
@@ -70,7 +70,7 @@ class Ranges:
                 (trainer, "step", self.named("update")(trainer.step)),
                 (trainer, "evaluate", self.named("evaluate")(trainer.evaluate)),
                 (trainer._masters, "layer_finished", reduction),
-                (backlog, "add", partial(self._put_off, backlog.add)),
+                (weight_grads, "add", partial(self._put_off, weight_grads.add)),
             ):
                 hooks.enter_context(patch.object(owner, method, replacement))
             yield

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dsv3.checkpoint.companions import companions_of, with_tokenizer
-from dsv3.checkpoint.huggingface import save_pretrained
-from dsv3.checkpoint.series import Series
-from dsv3.checkpoint.step_folder import Position
-from dsv3.checkpoint.training_state import TrainingState
+from dsv3.checkpoint.hf.assets import companions_of, with_tokenizer
+from dsv3.checkpoint.hf.pretrained import save_pretrained
+from dsv3.checkpoint.resume.manager import CheckpointManager
+from dsv3.checkpoint.resume.step_folder import Position
+from dsv3.checkpoint.resume.training_state import TrainingState
+from dsv3.data.batches import Sequences
+from dsv3.data.tokenizer import Tokenizer
 from dsv3.errors import NotFiniteError, UsageError
 from dsv3.files import brief, file_error
 from dsv3.parallel.launch import on_rank_zero
 from dsv3.parallel.state import compute_dtype, parallel_of
-from dsv3.tokenizer import Tokenizer
 from dsv3.training import logs, loop, run_folder
-from dsv3.training.data import Sequences
 from dsv3.training.trainer import Trainer
 
 SAMPLED_SEQUENCES = 64
@@ -46,7 +46,7 @@ class Run:
         self.trainer, self.recipe, self.data = trainer, recipe, data
         self.tokenizer, self.out, self.mesh = tokenizer, out, parallel_of(trainer.model).mesh
         state = TrainingState(trainer.model, trainer._masters, trainer.optimizer)
-        self.series = Series(out, state, keep)
+        self.series = CheckpointManager(out, state, keep)
         settings = {k: v for k, v in asdict(recipe).items() if k not in _NO_BEARING}
         settings["dtype"] = str(compute_dtype(trainer.model)).removeprefix("torch.")
         settings["data"] = _fingerprint(data[0])

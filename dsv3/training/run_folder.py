@@ -11,8 +11,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from dsv3.checkpoint.series import CHECKPOINTS
-from dsv3.checkpoint.step_folder import step_folders
+from dsv3.checkpoint.resume.manager import CHECKPOINTS
+from dsv3.checkpoint.resume.step_folder import step_folders
 from dsv3.files import file_error
 from dsv3.parallel.launch import on_rank_zero
 from dsv3.training.logs import EXPERT_LOAD, METRICS

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
 from dsv3.errors import NotFiniteError, UsageError
+from dsv3.fp8.linears import Copies
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.collectives import Sum
+from dsv3.optim.masters import make_masters
+from dsv3.parallel.collectives import AllReduce
 from dsv3.parallel.forward import empty_hidden
-from dsv3.parallel.fp8 import Copies
-from dsv3.parallel.masters import make_masters
-from dsv3.parallel.pipeline import Pipeline, relay
+from dsv3.parallel.pipeline.schedules import Pipeline, relay
 from dsv3.parallel.state import compute_dtype, parallel_of
 from dsv3.torch_private import foreach_mul, foreach_norm
 from dsv3.training.objective import LOSSES, Objective
@@ -142,7 +142,7 @@ class Trainer:
         """One norm over all meshes, in which each element counts once."""
         owned = [m.gradient for m in self._masters.all if m.owner]
         norms = foreach_norm([torch.zeros(1, device=self._device), *owned])
-        return Sum(self._parallel.mesh["world"])(torch.stack(norms).square().sum()).sqrt()
+        return AllReduce(self._parallel.mesh["world"])(torch.stack(norms).square().sum()).sqrt()
 
     def _what_is_not_finite(self) -> str:
         layers = torch.stack([run.health for run in self._passes]).sum(0).isnan().nonzero()

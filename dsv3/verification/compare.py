@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dsv3.errors import NotFiniteError
 from dsv3.parallel.mesh import Mesh
-from dsv3.parallel.pieces import pieces
+from dsv3.parallel.shards import local_shards
 from dsv3.parallel.state import compute_dtype, parallel_of
 from dsv3.training.trainer import Trainer
 from dsv3.verification.diagnosis import examine
@@ -76,7 +76,7 @@ def compare(trainer: Trainer, reference: Reference) -> list[Check]:
         own = [(b - step.biases[name]).abs().max().item() for name, b in model.named_buffers()]
         error = worst(parallel.mesh.from_all(worst(own)))
         checks.append(Check("bias", "routing bias" + suffix, error, 0))
-    held = {(p.name, p.offset, p.tensor.shape): p.tensor for p in pieces(model)}
+    held = {(p.name, p.offset, p.tensor.shape): p.tensor for p in local_shards(model)}
     unequal = _unequal(held, parallel.mesh)
     for name in unequal or ["all weights"]:
         fault = "its copies differ after the update" if unequal else ""
@@ -107,7 +107,7 @@ def _forward(probe: Probe, limits: Limits) -> list[Check]:
 
 def _masters(trainer: Trainer, kind: str, expected: dict[str, Tensor], limit: float) -> list[Check]:
     """Compare the master weights, or their gradients."""
-    parallel, boxes = parallel_of(trainer.model), {p.name: p for p in pieces(trainer.model)}
+    parallel, boxes = parallel_of(trainer.model), {p.name: p for p in local_shards(trainer.model)}
     own, held = {}, {}
     for master in trainer._masters.all:
         name, whole = master.name, expected[master.name]

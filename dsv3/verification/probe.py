@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dsv3.model.router import Router, Routing
-from dsv3.parallel.collectives import Own
+from dsv3.parallel.collectives import Split
 from dsv3.parallel.context import own_positions
 from dsv3.parallel.state import parallel_of
 from dsv3.training.trainer import Trainer
@@ -43,7 +43,7 @@ class Probe:
     def _micro_batches(self, whole: Tensor, size: int) -> tuple[Tensor, ...]:
         mesh = self.parallel.mesh
         own = own_positions(whole.chunk(mesh["dp"].size)[mesh["dp"].index], mesh["cp"])
-        return Own(self.parallel.sequence_axis)(own).split(size)
+        return Split(self.parallel.sequence_axis)(own).split(size)
 
     @torch.no_grad()
     def _nearest(self, x: Tensor, whole: Tensor) -> tuple[int, float]:

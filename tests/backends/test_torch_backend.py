@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dsv3 import Config, DeepseekV3
 from dsv3.backends import blocked, get_backend, products
-from dsv3.backends.sinks import attach_sink
+from dsv3.backends.main_grad import attach_sink
 
 EAGER, FAST = get_backend("eager"), get_backend("torch")
 LIMITS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 5e-2}

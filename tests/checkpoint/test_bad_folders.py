@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from dsv3.checkpoint import writing
-from dsv3.checkpoint.folder import INDEX
+from dsv3.checkpoint.hf import writing
+from dsv3.checkpoint.hf.folder import INDEX
 from dsv3_tools.__main__ import main
 from tests.checkpoint.folders import edit_json, our_folder
 from tests.checkpoint.runs import contents, write_tokens

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from dsv3 import load_pretrained
-from dsv3.checkpoint.block_scales import FP8, quantise
-from dsv3.checkpoint.convert import convert
+from dsv3.checkpoint.hf.block_scales import FP8, quantise
+from dsv3.checkpoint.hf.convert import convert
 from dsv3.errors import UsageError
 from dsv3_tools import checkpoint
 from tests.checkpoint.folders import differing, make_fp8, our_folder, rewrite, tensors_in

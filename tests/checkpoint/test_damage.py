@@ -12,8 +12,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from dsv3.checkpoint.convert import convert
-from dsv3.checkpoint.step_folder import DamagedError, StepFolder
+from dsv3.checkpoint.hf.convert import convert
+from dsv3.checkpoint.resume.step_folder import DamagedError, StepFolder
 from dsv3.errors import UsageError
 from tests.checkpoint.runs import assert_same_run, checkpoints, contents, train
 

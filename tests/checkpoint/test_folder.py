@@ -7,9 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dsv3 import Config, load_pretrained
-from dsv3.checkpoint import writing
-from dsv3.checkpoint.convert import stored_specs
-from dsv3.checkpoint.folder import INDEX, Folder
+from dsv3.checkpoint.hf import writing
+from dsv3.checkpoint.hf.convert import stored_specs
+from dsv3.checkpoint.hf.folder import INDEX, Folder
 from dsv3.errors import UsageError
 from tests.checkpoint.folders import edit_json, make_fp8, our_folder, rewrite, tensors_in
 

@@ -10,11 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from dsv3 import Config, DeepseekV3, load_pretrained, save_pretrained
-from dsv3.checkpoint import writing
-from dsv3.checkpoint.huggingface import folder_config, load_weights
+from dsv3.checkpoint.hf import writing
+from dsv3.checkpoint.hf.pretrained import folder_config, load_weights
 from dsv3.cli.setup import weights_folder
+from dsv3.data.tokenizer import ByteTokenizer, folder_tokenizer
 from dsv3.errors import UsageError
-from dsv3.tokenizer import ByteTokenizer, folder_tokenizer
 from tests.checkpoint.folders import (
     SMALL,
     V2_LITE,

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from dsv3.checkpoint.step_folder import StepFolder
+from dsv3.checkpoint.resume.step_folder import StepFolder
 from tests import ranks
 from tests.checkpoint.runs import assert_same_run, checkpoints, flags, metrics, train
 

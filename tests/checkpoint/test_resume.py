@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from torch.distributed.run import get_args_parser
 
 from dsv3 import Config
-from dsv3.checkpoint import chunks, training_state
-from dsv3.checkpoint.convert import convert
+from dsv3.checkpoint.hf.convert import convert
+from dsv3.checkpoint.resume import chunks, training_state
 from dsv3.cli import stopping
+from dsv3.data.batches import Sequences
 from dsv3.errors import NotFiniteError, UsageError
-from dsv3.training.data import Sequences
 from dsv3_tools.__main__ import main as dsv3
 from tests.checkpoint.folders import differing, tensors_in
 from tests.checkpoint.runs import (
@@ -235,7 +235,7 @@ def test_fine_tuning_resumes_with_its_generation_config(unbroken, out):
 @pytest.mark.parametrize("elements", [1, 600])  # Less than a row; three of the four experts.
 def test_large_tensors_are_cut_and_joined_again(unbroken, out, monkeypatch, elements):
     monkeypatch.setattr(training_state, "CHUNK_ELEMENTS", max(elements, 100))
-    monkeypatch.setattr("dsv3.checkpoint.convert.CHUNK_ELEMENTS", elements)
+    monkeypatch.setattr("dsv3.checkpoint.hf.convert.CHUNK_ELEMENTS", elements)
     train(out, "--save-every=0")
     assert checkpoints(out) == ["step-4"]
     for name, source in ("ours", out / "checkpoints"), ("theirs", unbroken / "model"):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dsv3.checkpoint.convert import convert
+from dsv3.checkpoint.hf.convert import convert
 from dsv3.errors import UsageError
 from tests.checkpoint.folders import differing, tensors_in
 from tests.checkpoint.runs import (

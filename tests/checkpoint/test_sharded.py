@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from dsv3 import Layout, load_pretrained, save_pretrained
-from dsv3.checkpoint.tensor_files import Entry
+from dsv3.checkpoint.hf.tensor_files import Entry
 from dsv3.errors import UsageError
-from dsv3.parallel.pieces import pieces
+from dsv3.parallel.shards import local_shards
 from tests.checkpoint.folders import differing, make_fp8, our_folder, rewrite, tensors_in
 from tests.ranks import on_ranks
 
@@ -44,12 +44,12 @@ def load_and_save(root):
         report[case] = {
             "wrong": [name for name, t in gathered.items() if not torch.equal(t, whole[name])],
             "read": sum(math.prod(s.stop - s.start for s in box) for box in boxes),
-            "held": sum(piece.tensor.numel() for piece in pieces(model)),
+            "held": sum(piece.tensor.numel() for piece in local_shards(model)),
         }
         save_pretrained(model, root / case)
     full = OSError(errno.ENOSPC, "No space left on device") if dist.get_rank() == 1 else None
     with (
-        mock.patch("dsv3.checkpoint.writing.MAX_FILE_BYTES", 5000),
+        mock.patch("dsv3.checkpoint.hf.writing.MAX_FILE_BYTES", 5000),
         mock.patch.object(os, "fsync", side_effect=full),
         pytest.raises(UsageError) as refusal,
     ):

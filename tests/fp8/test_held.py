@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import dsv3
-from dsv3.checkpoint.convert import convert
-from dsv3.checkpoint.fp8_models import build_with, fresh_model, usual_types
+from dsv3.checkpoint.hf.convert import convert
+from dsv3.checkpoint.hf.fp8_models import build_with, fresh_model, usual_types
 from dsv3.errors import UsageError
+from dsv3.fp8.linears import projections
 from dsv3.parallel.build import build
-from dsv3.parallel.fp8 import projections
 from dsv3_tools.__main__ import main
 from tests.checkpoint.folders import SMALL, differing, make_fp8, our_folder, rewrite, tensors_in
 from tests.fp8 import oracle

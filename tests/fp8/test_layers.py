@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dsv3.backends import get_backend
-from dsv3.backends.fp8 import Fp8Backend
-from dsv3.backends.sinks import attach_sink
+from dsv3.backends.main_grad import attach_sink
+from dsv3.fp8.backend import Fp8Backend
 from tests.fp8 import oracle
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

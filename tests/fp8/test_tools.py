@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from dsv3.backends import get_backend
-from dsv3.backends.fp8 import require_fp8
 from dsv3.errors import UsageError
+from dsv3.fp8.backend import require_fp8
 from dsv3_tools.__main__ import main
 from dsv3_tools.benchmarks import measure
 from tests import ranks

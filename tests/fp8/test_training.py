@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from dsv3 import Trainer, record
-from dsv3.backends.fp8 import Fp8Backend
-from dsv3.parallel import fp8_dispatch
+from dsv3.fp8 import dispatch as fp8_dispatch
+from dsv3.fp8.backend import Fp8Backend
 from dsv3.verification.compare import compare, first_fault
 from dsv3_tools.__main__ import main
 from tests.fp8 import loss_curves

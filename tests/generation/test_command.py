@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 import dsv3
 from dsv3.cli import generate as command
 from dsv3.cli.main import RANK_COMMANDS, Parser, main
+from dsv3.data.tokenizer import ByteTokenizer, load_tokenizer
 from dsv3.errors import UsageError
 from dsv3.generation.chat import render_chat
 from dsv3.generation.streaming import TextStream
-from dsv3.tokenizer import ByteTokenizer, load_tokenizer
 from tests.generation.models import PROMPTS, lists, small_model, uncached
 from tests.ranks import run, torchrun
 

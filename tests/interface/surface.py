@@ -13,10 +13,10 @@ import torch
 
 import dsv3
 import dsv3_kernels
-from dsv3.checkpoint.folder import Problem
+from dsv3.checkpoint.hf.folder import Problem
 from dsv3.cli.main import Parser
+from dsv3.config.presets import PRESETS
 from dsv3.planning.report import Report as LayoutsReport
-from dsv3.presets import PRESETS
 from dsv3_kernels import twins
 from dsv3_tools.__main__ import COMMANDS, main
 

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from dsv3 import Config, DeepseekV3, Trainer
 from dsv3.backends import get_backend
 from dsv3.errors import UsageError
-from dsv3.model.first_weights import fill_first_weights
+from dsv3.model.init import init_weights
 from dsv3.model.rope import rotary_at, softmax_scale
 from dsv3.model.router import Router
 from tests.parallel.layouts import AWKWARD
@@ -179,15 +179,15 @@ def test_auto_is_torch_on_a_cpu_and_an_unknown_backend_is_refused():
 
 def test_a_box_of_first_weights_equals_that_box_of_the_whole():
     whole, part = torch.empty(5, 70, 301), torch.empty(2, 33, 17)
-    fill_first_weights("w", whole, 3, 0.02)
-    fill_first_weights("w", part, 3, 0.02, whole.shape, (3, 9, 100))
+    init_weights("w", whole, 3, 0.02)
+    init_weights("w", part, 3, 0.02, whole.shape, (3, 9, 100))
     assert torch.equal(part, whole[3:, 9:42, 100:117])
 
 
 def test_first_weights_are_normal_and_independent():
     draws = torch.empty(3, 400, 500)
     for out, (name, seed) in zip(draws, [("a", 0), ("b", 0), ("a", 1)], strict=True):
-        fill_first_weights(name, out, seed, 1.0)
+        init_weights(name, out, seed, 1.0)
     rows = torch.cat(
         [draws.flatten(1), draws[:1].roll(1, 1).flatten(1), draws[:1].roll(1, 2).flatten(1)]
     )

@@ -14,11 +14,11 @@ from torch.distributed.tensor import Replicate, Shard
 
 from dsv3 import Config, DeepseekV3, Layout
 from dsv3.errors import UsageError
-from dsv3.parallel.buckets import Bucket
+from dsv3.optim.buckets import Bucket
 from dsv3.parallel.layout import SCHEDULES
 from dsv3.parallel.mesh import all_lines
-from dsv3.parallel.pieces import own_box
-from dsv3.parallel.stages import plan_stages
+from dsv3.parallel.pipeline.stages import plan_stages
+from dsv3.parallel.shards import own_box
 from dsv3.planning.schedules import actions
 
 HEADS, EXPERTS, COLUMNS, LAYERS = 12, 24, 18, 7

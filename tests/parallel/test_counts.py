@@ -12,7 +12,7 @@ from dsv3 import Config, Layout
 from dsv3.backends import get_backend
 from dsv3.model.moe import Tokens
 from dsv3.model.router import Router
-from dsv3.parallel import experts
+from dsv3.parallel import expert as experts
 from tests.parallel.layouts import awkward_model
 
 
@@ -28,7 +28,9 @@ def test_dispatch_at_v3s_routing_sends_about_half_of_one_copy_for_each_expert():
         mock.patch.object(experts.AllToAll, "__call__", lambda _, t: sent.append(t) or t),
         mock.patch.object(experts, "Exchange", lambda t, *_: sent.append(t)),
     ):
-        experts.Travel(Tokens(x[0].bfloat16(), weights[0], chosen[0]), mesh, 32, backend)
+        experts.AllToAllDispatcher(
+            Tokens(x[0].bfloat16(), weights[0], chosen[0]), mesh, 32, backend
+        )
     assert 0.45 < sum(t.nbytes for t in sent) / (chosen.numel() * config.hidden_size * 2) < 0.51
 
 

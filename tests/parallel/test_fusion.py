@@ -11,9 +11,10 @@ import torch
 
 from dsv3 import Config
 from dsv3.backends import get_backend
-from dsv3.backends.sinks import attach_sink
+from dsv3.backends.main_grad import attach_sink
 from dsv3.model.moe import MoE
-from dsv3.parallel import experts, masters
+from dsv3.optim import masters
+from dsv3.parallel import expert as experts
 from tests.parallel.layouts import trainer_for
 from tests.ranks import on_ranks
 
@@ -67,7 +68,7 @@ def test_a_whole_layer_waits_on_the_host_once_under_ep():
     moe, x = routed_layer()
     sizes = {"ep_etp": 8, "ep": 8, "etp": 1}
     mesh = {name: SimpleNamespace(size=size, index=0) for name, size in sizes.items()}
-    moe.dispatch = partial(experts.Travel, mesh=mesh, held=32, backend=moe.gate.backend)
+    moe.dispatch = partial(experts.AllToAllDispatcher, mesh=mesh, held=32, backend=moe.gate.backend)
     with (
         mock.patch.object(torch.Tensor, "tolist", return_value=[[T // 2] * 8] * 4) as wait,
         mock.patch.object(experts.AllToAll, "__call__", lambda _, t: t),

@@ -12,9 +12,9 @@ from dsv3 import Config, DeepseekV3, Layout, Trainer, parallelize, save_pretrain
 from dsv3.errors import NotFiniteError
 from dsv3.model.moe import Tokens
 from dsv3.parallel import collectives as c
-from dsv3.parallel.experts import Travel
+from dsv3.parallel.expert import AllToAllDispatcher
 from dsv3.parallel.mesh import Mesh
-from dsv3.parallel.pieces import pieces
+from dsv3.parallel.shards import local_shards
 from tests.parallel.layouts import AWKWARD, awkward_model, trainer_for
 from tests.parallel.spy import Spy
 from tests.ranks import on_ranks
@@ -62,13 +62,13 @@ def collectives_take_strided_inputs_and_gradients():
         spread = torch.cat([grads[r, :, :length] for r in range(4)], 1)
         short, grad = inputs[rank, :, :length], grads[rank]
         for x, steps, upstream, expected, expected_grad in (
-            (inputs[rank], (c.Sum, c.Keep), grad, inputs.sum(0), grad),
-            (inputs[rank], (c.Keep, c.Sum), grad, inputs[rank], grads.sum(0)),
-            (short, (c.Gather, c.SumScatter), grad, joined, grads.sum(0)[:, own]),
-            (short, (c.Gather, c.Own), grad, joined, grad[:, own]),
+            (inputs[rank], (c.AllReduce, c.Identity), grad, inputs.sum(0), grad),
+            (inputs[rank], (c.Identity, c.AllReduce), grad, inputs[rank], grads.sum(0)),
+            (short, (c.AllGather, c.ReduceScatter), grad, joined, grads.sum(0)[:, own]),
+            (short, (c.AllGather, c.Split), grad, joined, grad[:, own]),
             (
                 inputs[rank],
-                (c.SumScatter, c.Gather),
+                (c.ReduceScatter, c.AllGather),
                 grad[:, :length],
                 inputs.sum(0)[:, own],
                 spread,
@@ -134,7 +134,7 @@ def ranks_seeded_differently_get_rank_zeros_weights():
         with torch.device(device):
             model = DeepseekV3(Config(**AWKWARD), seed=dist.get_rank())
         parallelize(model, Layout(tp=2, ep=2, zero=3), device="cpu")
-        assert all(torch.equal(p.tensor, whole[p.name][p.box]) for p in pieces(model))
+        assert all(torch.equal(p.tensor, whole[p.name][p.box]) for p in local_shards(model))
 
 
 @on_four_ranks
@@ -157,7 +157,7 @@ def a_users_optimizer_and_repeated_passes_work_under_each_zero_stage():
 
     whole = two_passes(awkward_model()).state_dict()
     for zero in (0, 1, 3):
-        for piece in pieces(two_passes(awkward_model("torch", Layout(pp=2, zero=zero)))):
+        for piece in local_shards(two_passes(awkward_model("torch", Layout(pp=2, zero=zero)))):
             torch.testing.assert_close(piece.tensor, whole[piece.name][piece.box])
 
 
@@ -198,7 +198,9 @@ def a_word_past_the_vocabulary_is_not_read_as_zeros():
 def a_nan_on_one_rank_stops_all_before_the_update():
     trainer = trainer_for({"pp": 2, "ep": 2, "split": (3, 2)})[0]
     if dist.get_rank() == 3:
-        next(p for p in pieces(trainer.model) if "4.mlp.experts" in p.name).tensor.fill_(torch.nan)
+        next(p for p in local_shards(trainer.model) if "4.mlp.experts" in p.name).tensor.fill_(
+            torch.nan
+        )
     trainer.forward_backward(share(trainer))
     with pytest.raises(NotFiniteError, match=r"model\.layers\.4 "):
         trainer.step()
@@ -298,7 +300,7 @@ def a_layer_waits_on_the_host_once():
     tokens = Tokens(torch.randn(9, 32), torch.rand(9, 3), torch.rand(9, 8).topk(3).indices)
     tolist = mock.Mock(side_effect=torch.Tensor.tolist)
     with Spy() as spy, mock.patch.object(torch.Tensor, "tolist", lambda tensor: tolist(tensor)):
-        sent = Travel(tokens, mesh, 2, model.backend)
+        sent = AllToAllDispatcher(tokens, mesh, 2, model.backend)
         sent.combine(sent.receive().x)
     assert tolist.call_count == 1
     assert not {"_local_scalar_dense", "nonzero"} & spy.names

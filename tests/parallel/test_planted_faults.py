@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from dsv3.optim.buckets import Bucket
 from dsv3.parallel import collectives, context
-from dsv3.parallel.buckets import Bucket
-from dsv3.parallel.pieces import pieces
+from dsv3.parallel.shards import local_shards
 from dsv3.verification.compare import compare, first_fault
 from tests.parallel.layouts import reference_for, trainer_for
 from tests.ranks import on_ranks
@@ -17,7 +17,7 @@ LAYER = "model.layers.3"
 
 
 def shard(trainer, name):
-    return next(piece.tensor for piece in pieces(trainer.model) if piece.name == name)
+    return next(piece.tensor for piece in local_shards(trainer.model) if piece.name == name)
 
 
 def after_reduction(name, change):
@@ -62,7 +62,7 @@ def latent_gradient_not_summed(trainer):
 
 def keys_out_of_order(trainer):
     def unsorted(x, backward):
-        return collectives.exchange(x, collectives.Gather(backward.axis), backward)
+        return collectives.exchange(x, collectives.AllGather(backward.axis), backward)
 
     return mock.patch.object(context, "all_positions", unsorted)
 

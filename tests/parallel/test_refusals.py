@@ -8,7 +8,7 @@ from dsv3.cli.main import RANK_COMMANDS, parse
 from dsv3.errors import UsageError
 from dsv3.parallel.build import build
 from dsv3.parallel.layout import SCHEDULES
-from dsv3.parallel.stages import balanced_split, plan_stages
+from dsv3.parallel.pipeline.stages import balanced_split, plan_stages
 
 TINY = Config()
 

@@ -2,8 +2,8 @@
 
 from dsv3 import Config, Layout
 from dsv3.planning import search
+from dsv3.planning.dry_run import Job
 from dsv3.planning.gpus import GPUS
-from dsv3.planning.rehearsal import Job
 
 if __name__ == "__main__":
     config, gpu = Config.load("deepseek-v3"), GPUS["h800"]

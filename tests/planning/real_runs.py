@@ -18,8 +18,8 @@ import dsv3
 from dsv3.cli.main import parse
 from dsv3.parallel.build import build
 from dsv3.parallel.parallelize import fill_fresh
+from dsv3.planning.dry_run import steered
 from dsv3.planning.memory import estimate
-from dsv3.planning.rehearsal import steered
 from dsv3.planning.tracing import observe
 from dsv3.torch_private import is_phantom, local
 from dsv3_tools.jobs import job_from

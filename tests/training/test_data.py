@@ -10,10 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsv3.data import corpus, token_cache, token_files
+from dsv3.data.batches import Examples, load_data, ready_made_length, shuffled
+from dsv3.data.tokenizer import ByteTokenizer, load_tokenizer
 from dsv3.errors import UsageError
-from dsv3.tokenizer import ByteTokenizer, load_tokenizer
-from dsv3.training import corpus, token_cache, token_files
-from dsv3.training.data import Examples, load_data, ready_made_length, shuffled
 from tests.test_files import damaged, reuses_tmp_path, savings, texts, value_or_usage_error
 from tests.test_tokenizer import write_bpe
 

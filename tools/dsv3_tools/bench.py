@@ -136,7 +136,7 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
     import torch
 
     from dsv3.backends import get_backend
-    from dsv3.backends.fp8 import require_fp8
+    from dsv3.fp8.backend import require_fp8
     from dsv3.parallel.launch import local_device
     from dsv3_tools.benchmarks.cases import Setting
 

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _audit(args: argparse.Namespace) -> int:
-    from dsv3.checkpoint.folder import Folder
+    from dsv3.checkpoint.hf.folder import Folder
 
     folder = Folder(args.folder)
     entries, problems = folder.entries.values(), folder.problems
@@ -68,7 +68,7 @@ def _convert(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
-    from dsv3.checkpoint.convert import convert
+    from dsv3.checkpoint.hf.convert import convert
 
     console, target = Console(stderr=True), user_path(args.target)
     columns = *Progress.get_default_columns(), DownloadColumn()

@@ -12,7 +12,7 @@ from dsv3.parallel.layout import Layout
 from dsv3.planning.gpus import GIB, GPUS, Gpu
 
 if TYPE_CHECKING:
-    from dsv3.planning.rehearsal import Job
+    from dsv3.planning.dry_run import Job
 
 MOST_RANKS = 2**20
 MOST_TOKENS = 2**22  # In a micro-batch. Their choices of experts are real tensors.
@@ -94,7 +94,7 @@ def resolved(layout: Layout, world_size: int, config: Config) -> Layout:
 def make_job(args: Namespace, config: Config, layout: Layout, batch: flags.Batch) -> "Job":
     import torch
 
-    from dsv3.planning.rehearsal import Job
+    from dsv3.planning.dry_run import Job
 
     if batch.micro_size * batch.seq_len > MOST_TOKENS:
         raise UsageError(

@@ -12,7 +12,7 @@ from dsv3.errors import UsageError
 from dsv3_tools import jobs
 
 if TYPE_CHECKING:
-    from dsv3.planning.rehearsal import Job
+    from dsv3.planning.dry_run import Job
     from dsv3.planning.report import Report
 
 MANY_EXPERTS = 2000  # Tracing more than these one by one is a long wait.

@@ -10,7 +10,7 @@ from dsv3_tools import jobs
 from dsv3_tools.jobs import gib
 
 if TYPE_CHECKING:
-    from dsv3.planning.rehearsal import Job
+    from dsv3.planning.dry_run import Job
 
 GROUPS = "parameters", "gradients", "master_weights", "optimizer_state", "activations"
 

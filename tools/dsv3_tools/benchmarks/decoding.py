@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsv3.checkpoint.fp8_models import fresh_model
+from dsv3.checkpoint.hf.fp8_models import fresh_model
 from dsv3.generation.api import generate
 from dsv3.generation.batch import Batch, chunks
 from dsv3.generation.loop import can_capture, replayed

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dsv3.backends import get_backend, products
-from dsv3.backends.fp8 import Fp8Backend
+from dsv3.fp8.backend import Fp8Backend
 from dsv3_kernels.twins import fp8 as twins
 from dsv3_tools.benchmarks.cases import (
     OURS,

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dsv3.backends import Backend
-from dsv3.backends.fp8 import Fp8Backend
 from dsv3.config import Config
+from dsv3.fp8.backend import Fp8Backend
+from dsv3.fp8.linears import compute_in_fp8
 from dsv3.model.rope import rotary_at
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.build import build
-from dsv3.parallel.fp8 import compute_in_fp8
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.parallelize import fill_fresh
 from dsv3.training.trainer import Trainer

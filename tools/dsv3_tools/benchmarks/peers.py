@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsv3.backends.fp8 import Fp8Backend
+from dsv3.fp8.backend import Fp8Backend
+from dsv3.fp8.linears import projections
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.fp8 import projections
 
 
 def their_weights(model: DeepseekV3) -> dict[str, Tensor]:

@@ -9,10 +9,10 @@ from matplotlib.patches import Patch
 from dsv3.cli import flags
 from dsv3.errors import UsageError
 from dsv3.files import printable
-from dsv3.parallel.stages import plan_stages
+from dsv3.parallel.pipeline.stages import plan_stages
 from dsv3.planning.cost import Profile
+from dsv3.planning.dry_run import Job
 from dsv3.planning.memory import meta_model
-from dsv3.planning.rehearsal import Job
 from dsv3.planning.schedules import Slot, defers_weights, timeline
 from dsv3_tools import jobs
 

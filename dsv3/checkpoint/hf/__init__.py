@@ -1,0 +1,1 @@
+"""Hugging Face folders: reading, checking, writing and converting them."""

@@ -1,0 +1,222 @@
+"""Compares a Hugging Face folder with its config from the headers alone, and reads boxes of it."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsv3.checkpoint.hf import names
+from dsv3.checkpoint.hf.assets import MODEL_FILES
+from dsv3.checkpoint.hf.block_scales import block_size, dequantise, scale_shape
+from dsv3.checkpoint.hf.tensor_files import DTYPES, Box, Entry, read_header
+from dsv3.checkpoint.resume.step_folder import is_step_folder
+from dsv3.config import Config
+from dsv3.errors import UsageError
+from dsv3.files import brief, file_error, read_json
+from dsv3.hub import locate
+
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_PLAIN, _FP8 = ("F32", "BF16", "F16", "F64"), ("F8_E4M3", "F8_E5M2")
+_COMPARED_ROWS = 64
+
+
+class Problem(NamedTuple):
+    kind: str  # missing file, damaged file, cut off, missing, unknown, misshapen, duplicate
+    name: str  # Of a file or a tensor.
+    detail: str
+
+
+class Weight(NamedTuple):
+    """Where a tensor of the published form lies. In a fused folder it starts at `first_row`."""
+
+    values: Entry
+    scales: Entry | None
+    first_row: int
+
+
+class Folder:
+    def __init__(self, source: str | Path) -> None:
+        self.path = locate(source, MODEL_FILES)
+        if not self.path.is_dir():
+            raise file_error(self.path, "this is a file. Name the folder that holds the weights.")
+        if is_step_folder(self.path):
+            fix = "Make a model of it with `dsv3 checkpoint convert`, or go on with --resume."
+            raise file_error(self.path, f"this is a training checkpoint. {fix}")
+        stated = Config.load(self.path)
+        try:
+            self.block = block_size(stated)
+        except UsageError as error:
+            raise file_error(self.path / "config.json", str(error)) from None
+        self.problems: list[Problem] = []
+        self.entries: dict[str, Entry] = {}  # What the files hold, by the names that they use.
+        self.weights: dict[str, Weight] = {}  # What the model needs, by the published names.
+        self.index = self._read_index()
+        files = self._files()
+        self._read_headers(files)
+        self.config, self.notes = self._without_absent_prediction(stated)
+        self.table = names.stored_tensors(self.config)
+        self._match()
+        if self.problems and not self.index:
+            self._blame_absent_files(files)
+
+    def checked(self) -> "Folder":
+        """This folder, if it can be loaded."""
+        if not self.problems:
+            self._compare_copies()
+            return self
+        lines = [f"  {kind}: {name} ({detail})" for kind, name, detail in self.problems[:5]]
+        if more := len(self.problems[5:]):
+            lines.append(f"  and {more:,} more, which `dsv3 checkpoint audit` lists")
+        broken = self.problems[0].kind in ("missing file", "damaged file", "cut off")
+        fix = "Copy or download it again" if broken else "Use the config.json of these weights"
+        raise file_error(self.path, "\n".join([f"cannot be loaded. {fix}.", *lines]))
+
+    def read(self, name: str, box: Box | None = None) -> Tensor:
+        """A box of a tensor in the published form, dequantised to float32 if it is FP8."""
+        values, scales, first = self.weights[name]
+        rows, *others = box or (slice(0, size) for size in self.table[name].shape)
+        box = slice(first + rows.start, first + rows.stop), *others
+        if scales is None:
+            return values.read(box)
+        return dequantise(values.read(box), box, scales.read(()), self.block)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return DTYPES[self.weights[name].values.dtype]
+
+    def _read_index(self) -> dict[str, str]:
+        path = self.path / INDEX
+        if (self.path / SINGLE_FILE).exists() or not path.exists():  # As transformers chooses.
+            return {}
+        document = read_json(path)
+        index = document.get("weight_map") if isinstance(document, dict) else None
+        if not isinstance(index, dict) or not all(isinstance(v, str) for v in index.values()):
+            raise file_error(path, 'it needs a "weight_map" from tensor names to file names.')
+        for file in set(index.values()):
+            if Path(file).name != file or not file.isprintable() or file in ("", ".."):
+                raise file_error(path, f"{brief(file)} is not the name of a file in this folder.")
+        return index
+
+    def _files(self) -> list[str]:
+        if (self.path / SINGLE_FILE).exists():
+            return [SINGLE_FILE]
+        files = set(self.index.values()) or {p.name for p in self.path.glob("[!.]*.safetensors")}
+        if not files and any(p.suffix in (".bin", ".pt", ".pth") for p in self.path.iterdir()):
+            cause = "its weights are pickles, which can run code. Convert them to safetensors."
+            raise file_error(self.path, cause)
+        return sorted(files) or [SINGLE_FILE]
+
+    def _read_headers(self, files: list[str]) -> None:
+        for file in files:
+            path = self.path / file
+            if not path.is_file():
+                self._report("missing file", file, "the weights are in it")
+                continue
+            try:
+                header = read_header(path)
+            except UsageError as error:
+                self._report("damaged file", file, str(error).removeprefix(f"{path}: "))
+                continue
+            size, whole = path.stat().st_size, max((e.end for e in header.values()), default=0)
+            if size < whole:
+                self._report("cut off", file, f"it has {size:,} of {whole:,} bytes")
+            elif header and size > whole:  # As when a download starts again at the end of a part.
+                self._report("damaged file", file, f"it has {size:,} bytes, not {whole:,}")
+            for name, entry in header.items():
+                if entry.end > size:
+                    self._report("cut off", name, f"in {file}")
+                if name in self.entries and name not in self.index:
+                    self._report("duplicate", name, f"in {self.entries[name].path.name} and {file}")
+                if name not in self.entries or self.index.get(name) == file:
+                    self.entries[name] = entry
+
+    def _without_absent_prediction(self, config: Config) -> tuple[Config, list[str]]:
+        """transformers keeps the config's count of prediction modules but drops their weights."""
+        layers = {names.layer_of(name) for name in (*self.entries, *self.index)}
+        depths = enumerate(names.prediction_layers(config), 1)
+        found = max((depth for depth, layer in depths if layer in layers), default=0)
+        if found == config.num_nextn_predict_layers:
+            return config, []
+        note = (
+            f"config.json has num_nextn_predict_layers={config.num_nextn_predict_layers}, but the "
+            f"files hold {found} multi-token prediction module(s). Going on with {found}."
+        )
+        return replace(config, num_nextn_predict_layers=found), [note]
+
+    def _match(self) -> None:
+        """Finds each expected tensor, under its own name or within a fused one."""
+        if self.config.tie_word_embeddings:
+            self.table[names.HEAD] = self.table[names.EMBEDDING]._replace(optional=True)
+            if names.HEAD in self.entries and names.EMBEDDING not in self.entries:
+                self.entries[names.EMBEDDING] = self.entries.pop(names.HEAD)
+        sound: dict[str, bool] = {}
+        for name, stored in self.table.items():
+            key, shape, first = name, stored.shape, 0
+            if stored.expert is not None and name not in self.entries:
+                fused, rows, row = names.fused_place(stored)
+                if fused in self.entries:
+                    key, shape, first = fused, (self.config.n_routed_experts, rows, shape[1]), row
+            if key not in sound:
+                sound[key] = (key in self.entries or not stored.optional) and self._fits(key, shape)
+            if sound[key]:
+                values, scales = self.entries[key], self.entries.get(key + names.SCALE)
+                if key != name and stored.expert is not None:
+                    values, scales = values.at(stored.expert), scales and scales.at(stored.expert)
+                self.weights[name] = Weight(values, scales, first)
+        for name, entry in self.entries.items():
+            derived = name.endswith(".rotary_emb.inv_freq")  # Old releases saved these constants.
+            if name.removesuffix(names.SCALE) not in sound and not derived:
+                detail = f"in {entry.path.name}, but not in the config's model"
+                self._report("unknown", name, detail)
+
+    def _fits(self, name: str, shape: tuple[int, ...]) -> bool:
+        """FP8 values never pass without scales, nor scales without FP8 values."""
+        scale = name + names.SCALE
+        quantised = scale in self.entries or (
+            name in self.entries and self.entries[name].dtype in _FP8
+        )
+        if quantised and len(shape) > 1:
+            scales_fit = self._is(scale, scale_shape(shape, self.block), (*_PLAIN, "F8_E8M0"))
+            return self._is(name, shape, _FP8) and scales_fit
+        if scale in self.entries:
+            self._report("unknown", scale, "only matrices have scales")
+        return self._is(name, shape, _PLAIN)
+
+    def _is(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> bool:
+        entry = self.entries.get(name)
+        if entry is None:
+            place = f", in {self.index[name]}" if name in self.index else ""
+            self._report("missing", name, f"expected {list(shape)}{place}")
+        elif entry.shape != shape:
+            self._report("misshapen", name, f"it is {list(entry.shape)}, expected {list(shape)}")
+        elif entry.dtype not in dtypes:
+            self._report("misshapen", name, f"it is {entry.dtype}, expected {' or '.join(dtypes)}")
+        else:
+            return True
+        return False
+
+    def _blame_absent_files(self, files: list[str]) -> None:
+        """A download brings the index last. Without it, the files' names tell their number."""
+        numbered = re.search(r"-of-([0-9]+)\.safetensors$", files[0])
+        if numbered and len(files) < (count := int(numbered[1])):
+            detail = f"and {count - len(files):,} of the {count:,} files of weights"
+            self.problems.insert(0, Problem("missing file", INDEX, detail))
+
+    def _compare_copies(self) -> None:
+        """The model has one embedding and one head. A few rows tell whether a copy is one."""
+        for name, stored in self.table.items():
+            if not (stored.optional and name in self.weights and name != stored.source):
+                continue
+            box = slice(0, min(stored.shape[0], _COMPARED_ROWS)), slice(0, stored.shape[1])
+            copy, original = (self.read(n, box).float() for n in (name, stored.source))
+            if torch.allclose(copy, original, rtol=2**-7, equal_nan=True):
+                continue
+            if name == names.HEAD:
+                cause = f"{name} differs from the embedding. Set tie_word_embeddings to false."
+                raise file_error(self.path, cause)
+            self.notes.append(f"{name} differs from {stored.source}, which is used in its place.")
+
+    def _report(self, kind: str, name: str, detail: str) -> None:
+        self.problems.append(Problem(kind, name, detail))

@@ -1,0 +1,141 @@
+"""Filling and saving a model whose projections stay in FP8.
+
+Such a model remembers the type of each of its folder's tensors, and is saved in the same ones.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsv3.checkpoint.hf import names
+from dsv3.checkpoint.hf.block_scales import BLOCK, FP8, quantise, scale_shape
+from dsv3.checkpoint.hf.folder import Folder
+from dsv3.checkpoint.hf.names import SCALE, Stored, local_parts
+from dsv3.checkpoint.hf.tensor_files import DTYPES, Box
+from dsv3.config import Config
+from dsv3.files import file_error
+from dsv3.model.init import init_weights
+from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.build import build
+from dsv3.parallel.parallelize import fill_fresh
+from dsv3.parallel.shards import local_shards
+
+Types = dict[str, torch.dtype]  # By a folder's names, those of scales included.
+Read = Callable[[str, Box], tuple[Tensor, Tensor]]  # A box of the values, and all the scales.
+
+
+def usual_types(config: Config) -> Types:
+    """What `dsv3 checkpoint convert` would quantise."""
+    types: Types = {}
+    for name, stored in names.stored_tensors(config).items():
+        if names.is_quantised(name) and not stored.optional:
+            types |= {name: FP8, name + SCALE: torch.float32}
+    return types
+
+
+def folder_types(config: Config, source: Folder, places: Mapping[str, str]) -> Types:
+    """Of a folder that the kernels can take as it is. One with no FP8 is to be quantised."""
+    types = {name: source.dtype(place) for name, place in places.items()}
+    for name, place in places.items():
+        values, scales, first_row = source.weights[place]
+        if scales is None:
+            continue
+        if source.block != BLOCK or first_row % BLOCK[0]:
+            raise _refusal(source, f"{place} does not start a grid of 128×128 blocks")
+        if types[name] != FP8:
+            raise _refusal(source, f"{place} is {values.dtype}, not F8_E4M3")
+        if not (names.is_quantised(name) or name.endswith("eh_proj.weight")):
+            raise _refusal(source, f"{place} is quantised, and is not a projection")
+        types[name + SCALE] = DTYPES[scales.dtype]
+    by_module: dict[str, torch.dtype | None] = {}
+    for name, stored in names.stored_tensors(config).items():
+        if stored.expert is not None:
+            module, kind = stored.source.rpartition(".")[0], types.get(name + SCALE)
+            if by_module.setdefault(module, kind) != kind:
+                raise _refusal(source, f"the weights of {module} are not all quantised alike")
+    return types if FP8 in types.values() else types | usual_types(config)
+
+
+def _refusal(source: Folder, cause: str) -> Exception:
+    fix = "Load it without fp8, or convert it to bfloat16 first with `dsv3 checkpoint convert`."
+    return file_error(source.path, f"cannot be kept in FP8: {cause}. {fix}")
+
+
+def widest_type(types: Types) -> torch.dtype:
+    """The type that holds the other weights exactly. Routers keep their own."""
+    others = {
+        dtype
+        for name, dtype in types.items()
+        if dtype != FP8 and not name.endswith(SCALE) and ".mlp.gate." not in name
+    }
+    return reduce(torch.promote_types, others)
+
+
+def build_with(config: Config, types: Types, **options: Any) -> DeepseekV3:
+    table = names.stored_tensors(config)
+    held = {table[name].source: types[name + SCALE] for name in types if types[name] == FP8}
+    model = build(config, fp8=held, **options)
+    vars(model)["folder_types"] = types
+    return model
+
+
+def types_of(model: nn.Module, dtype: torch.dtype | None) -> Types:
+    """Those that saving must keep: all that are remembered or, given a `dtype`, the FP8 ones."""
+    types: Types = vars(model).get("folder_types", {})
+    return {n: t for n, t in types.items() if not dtype or t == FP8 or n.endswith(SCALE)}
+
+
+def with_scales(table: dict[str, Stored], types: Types) -> dict[str, Stored]:
+    return table | {
+        name + SCALE: Stored(s.source + SCALE, s.expert, scale_shape(s.shape))
+        for name, s in table.items()
+        if name + SCALE in types
+    }
+
+
+def read_from(
+    source: Folder, places: Mapping[str, str], name: str, box: Box
+) -> tuple[Tensor, Tensor]:
+    values, scales, first = source.weights[places[name]]
+    if scales is None:
+        return _quantised(source.read(places[name]), box)
+    top, (bands, _) = first // BLOCK[0], scale_shape(source.table[places[name]].shape)
+    own = slice(first + box[0].start, first + box[0].stop), box[1]
+    return values.read(own), scales.read((slice(top, top + bands),))
+
+
+def _quantised(weight: Tensor, box: Box) -> tuple[Tensor, Tensor]:
+    """The whole weight first, so that its blocks are the same under every layout."""
+    values, scales = quantise(weight)
+    return values[box], scales
+
+
+@torch.no_grad()
+def fill_fp8(model: nn.Module, read: Read) -> None:
+    own = {piece.name: piece for piece in local_shards(model)}
+    for piece in own.values():
+        if piece.tensor.dtype == FP8:
+            parts = zip(local_parts(piece), local_parts(own[piece.name + SCALE]), strict=False)
+            for (name, box, values), (_, _, scales) in parts:
+                found = read(name, box)
+                values.copy_(found[0])
+                scales.copy_(found[1])
+
+
+def fresh_model(config: Config, **options: Any) -> DeepseekV3:
+    """The seed's first weights, quantised."""
+    model, table = build_with(config, usual_types(config), **options), names.stored_tensors(config)
+
+    def read(name: str, box: Box) -> tuple[Tensor, Tensor]:
+        source, expert, shape, _ = table[name]
+        weight = torch.empty(1, *shape, dtype=torch.float32, device=next(model.parameters()).device)
+        place = (config.n_routed_experts, *shape), (expert or 0, 0, 0)
+        init_weights(source, weight, model.seed, config.initializer_range, *place)
+        return _quantised(weight[0], box)
+
+    fill_fresh(model)
+    fill_fp8(model, read)
+    return model

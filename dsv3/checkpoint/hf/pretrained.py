@@ -1,0 +1,173 @@
+"""Loads and saves Hugging Face folders, on one rank or under any layout."""
+
+import warnings
+from collections import deque
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsv3.checkpoint.hf import fp8_models, names, writing
+from dsv3.checkpoint.hf.assets import companions_of, remember_companions, with_tokenizer
+from dsv3.checkpoint.hf.block_scales import BLOCK, FP8, quantization_config
+from dsv3.checkpoint.hf.folder import Folder
+from dsv3.checkpoint.hf.gathering import Gathering
+from dsv3.checkpoint.ranks import Ranks
+from dsv3.config import Config
+from dsv3.data.tokenizer import Tokenizer
+from dsv3.errors import UsageError
+from dsv3.files import file_error, printable, user_path
+from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.build import build
+from dsv3.parallel.layout import Layout
+from dsv3.parallel.shards import local_shards
+from dsv3.parallel.state import parallel_of
+
+
+def load_pretrained(
+    folder: str | Path,
+    *,
+    dtype: torch.dtype | None = None,
+    backend: str = "auto",
+    layout: Layout | None = None,
+    device: torch.device | str | None = None,
+    config: Config | None = None,
+    fp8: bool = False,
+) -> DeepseekV3:
+    """The model in a Hugging Face folder, or in the hub repository of that name.
+
+    FP8 weights are dequantised to `dtype`, by default float32. With `fp8` they stay as they are,
+    a folder that has none is quantised, and the other weights default to the folder's type.
+    Under a `layout`, each rank reads only its own part.
+    `config` replaces the folder's own, for instance to keep only the first few layers.
+    """
+    writing.check_dtype(dtype or torch.float32)
+    source = _open(folder)
+    options = {"layout": layout, "device": device, "backend": backend}
+    return load_from(source, config or source.config, dtype, fp8, **options)
+
+
+def load_from(
+    source: Folder, config: Config, dtype: torch.dtype | None, fp8: bool, **options: Any
+) -> DeepseekV3:
+    places = _places(config, source)
+    if fp8:
+        types = fp8_models.folder_types(config, source, places)
+        dtype = dtype or fp8_models.widest_type(types)
+        model = fp8_models.build_with(config, types, dtype=dtype, **options)
+    else:
+        model = build(config, dtype=dtype or torch.float32, **options)
+    _fill(model, source, places)
+    return model
+
+
+def folder_config(folder: str | Path) -> Config:
+    """The config of a folder that has passed its checks, less any prediction module it lacks."""
+    return _open(folder).config
+
+
+def load_weights(model: DeepseekV3, folder: str | Path) -> None:
+    """Fills this rank's part of `model`, with no collective. A bad folder changes nothing."""
+    source = Folder(folder).checked()
+    _fill(model, source, _places(model.config, source))
+
+
+def save_pretrained(
+    model: DeepseekV3,
+    folder: str | Path,
+    *,
+    dtype: torch.dtype | None = None,
+    tokenizer: Tokenizer | None = None,
+) -> None:
+    """Writes a folder that transformers loads, in `dtype` or else the model's own.
+
+    Every rank of a sharded model must call it, and all must see the same folder. The tokenizer
+    and generation config of the folder that the model came from are saved with it. Weights that
+    are held in FP8 stay so, and that model's other tensors default to their folder's types.
+    """
+    target, ranks = user_path(folder), Ranks(model)
+    if any(weight.is_meta for weight in model.parameters()):
+        raise UsageError("A model on the meta device has no weights to save.")
+    if dtype := dtype or parallel_of(model).dtype:
+        writing.check_dtype(dtype)
+    fixed = fp8_models.types_of(model, dtype)
+    table = fp8_models.with_scales(names.stored_tensors(model.config), fixed)
+    gathering = Gathering(model, table, dtype, ranks, fixed)
+    plans = writing.plan_files(gathering.shares())
+
+    def write() -> None:
+        tensors = gathering.tensors()
+        try:
+            writing.write_files(target, plans[ranks.rank], tensors)
+        except UsageError:
+            deque(tensors, maxlen=0)  # The other ranks are still waiting to send and to receive.
+            raise
+        deque(tensors, maxlen=0)  # What is left to send.
+        if ranks.rank == 0:
+            files = with_tokenizer(companions_of(model), tokenizer)
+            main_dtype = gathering.specs[names.EMBEDDING].dtype
+            config = writing.config_document(model.config, main_dtype, files)
+            if FP8 in fixed.values():
+                settings = model.config.extra.get("quantization_config") or quantization_config()
+                config["quantization_config"] = settings | {"weight_block_size": list(BLOCK)}
+            writing.describe(target, plans, config, files)
+
+    ranks.together(lambda: writing.begin(target), first_only=True)
+    try:
+        ranks.together(write)
+    except BaseException:
+        if ranks.rank == 0:
+            writing.discard(target)
+        raise
+    ranks.together(lambda: writing.publish(target), first_only=True)
+
+
+def _open(folder: str | Path) -> Folder:
+    source = Folder(folder).checked()
+    for note in source.notes:
+        warnings.warn(printable(f"{source.path}: {note}"), stacklevel=3)
+    return source
+
+
+def _places(config: Config, source: Folder) -> dict[str, str]:
+    """The folder's name for each tensor of a model with `config`, which may have fewer layers."""
+    table = source.table if config == source.config else names.stored_tensors(config)
+    places, shift = {}, source.config.num_hidden_layers - config.num_hidden_layers
+    for name, stored in table.items():
+        if stored.optional:
+            continue
+        layer, place = names.layer_of(name), name
+        if layer is not None and layer >= config.num_hidden_layers:  # A prediction module.
+            place = names.in_layer(name, layer + shift)
+        found = source.table.get(place)
+        beyond = layer in range(source.config.num_hidden_layers, config.num_hidden_layers)
+        if found is None or beyond or found.shape != stored.shape:
+            held = "nothing" if found is None or beyond else list(found.shape)
+            ours, theirs = vars(config), vars(source.config)
+            changed = [f"{k}={v}" for k, v in theirs.items() if k != "extra" and ours[k] != v]
+            raise file_error(
+                source.path,
+                f"the model needs {name} as {list(stored.shape)}, for which the folder has "
+                f"{held}. Its weights are for {', '.join(changed)}.",
+            )
+        # A tied folder can fill a separate head, from the embedding.
+        places[name] = found.source if found.optional else place
+    if config.tie_word_embeddings and not source.config.tie_word_embeddings:
+        raise file_error(source.path, f"tie_word_embeddings would discard its {names.HEAD}.")
+    return places
+
+
+@torch.no_grad()
+def _fill(model: DeepseekV3, source: Folder, places: dict[str, str]) -> None:
+    remember_companions(model, source.path)
+    for layer, router in model.routers().items():
+        # transformers keeps the routers of a 16-bit model in float32. Rounding would reroute.
+        kept = source.dtype(places[f"model.layers.{layer}.mlp.gate.weight"]) == torch.float32
+        if kept and router.weight.itemsize == source.dtype(names.EMBEDDING).itemsize == 2:
+            router.float()
+    fp8_models.fill_fp8(model, partial(fp8_models.read_from, source, places))
+    for piece in local_shards(model):
+        if piece.tensor.dtype != FP8 and not piece.name.endswith(names.SCALE):
+            for name, box, view in names.local_parts(piece):
+                view.copy_(source.read(places[name], box))

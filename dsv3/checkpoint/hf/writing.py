@@ -1,0 +1,143 @@
+"""Writes a Hugging Face folder so that it never looks whole before it is.
+
+Everything is written into a hidden folder within the target first. Only then does an earlier model
+give way, and config.json, without which nothing loads a folder, is the last file to arrive.
+"""
+
+import json
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsv3.checkpoint.hf.assets import is_tokenizer_file
+from dsv3.checkpoint.hf.folder import INDEX, SINGLE_FILE
+from dsv3.checkpoint.hf.names import ROUTING_BIAS
+from dsv3.checkpoint.hf.tensor_files import Spec, write_file
+from dsv3.checkpoint.resume.step_folder import write_durably
+from dsv3.config import Config
+from dsv3.config.config_json import OWN_MODEL_TYPE
+from dsv3.data.tokenizer import TOKENIZER_FILES
+from dsv3.errors import UsageError
+from dsv3.files import file_error
+
+STAGING = ".dsv3-partial"
+MAX_FILE_BYTES = 5 * 10**9
+
+Files = dict[str, dict[str, Spec]]  # The tensors of each file, in order.
+
+
+def check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+        raise UsageError(f"dtype must be one like torch.float32 or torch.bfloat16, not {dtype!r}.")
+
+
+def stored_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if name.endswith(ROUTING_BIAS) else dtype
+
+
+def plan_files(shares: list[dict[str, Spec]]) -> list[Files]:
+    """Packs each writer's share of the tensors into files of its own."""
+    packs: list[tuple[int, dict[str, Spec]]] = []
+    for writer, specs in enumerate(shares):
+        room = -1
+        for name, spec in specs.items():
+            if spec.nbytes > room:
+                packs.append((writer, {}))
+                room = MAX_FILE_BYTES
+            packs[-1][1][name] = spec
+            room -= spec.nbytes
+    plans: list[Files] = [{} for _ in shares]
+    for number, (writer, specs) in enumerate(packs, 1):
+        name = f"model-{number:05}-of-{len(packs):05}.safetensors"
+        plans[writer][name if len(packs) > 1 else SINGLE_FILE] = specs
+    return plans
+
+
+def config_document(
+    config: Config, dtype: torch.dtype, files: Mapping[str, bytes]
+) -> dict[str, Any]:
+    """config.json for unquantised weights of `dtype`, with the companion `files` beside it."""
+    document = config.to_dict()
+    document.pop("quantization_config", None)
+    document["torch_dtype"] = str(dtype).removeprefix("torch.")
+    if "dtype" in document:  # As newer versions of transformers call it.
+        document["dtype"] = document["torch_dtype"]
+    classes = document.get("auto_map")
+    if isinstance(classes, dict):
+        modules = {str(name).partition(".")[0] for name in classes.values()}
+        if any(f"{module}.py" not in files and "--" not in module for module in modules):
+            del document["auto_map"]  # It would send loaders to code that is not there.
+    if document["model_type"] == OWN_MODEL_TYPE:
+        document.pop("auto_map", None)
+        warnings.warn(
+            "No class of transformers computes this combination of topk_method, scoring_func, "
+            f'norm_topk_prob and rope_interleave. Saved as model_type "{OWN_MODEL_TYPE}", which '
+            "only dsv3 loads.",
+            stacklevel=3,
+        )
+    return document
+
+
+@contextmanager
+def _writing_to(target: Path) -> Iterator[None]:
+    """Turns a failure of the disk into a message."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot be written: {error.strerror or error}."
+        fix = "Choose a folder that has room, and that every rank can write to."
+        raise file_error(target, f"{cause} {fix}") from error
+
+
+def begin(target: Path) -> None:
+    discard(target)
+    with _writing_to(target):
+        (target / STAGING).mkdir(parents=True)
+
+
+def discard(target: Path) -> None:
+    shutil.rmtree(target / STAGING, ignore_errors=True)
+
+
+def write_files(target: Path, files: Files, tensors: Iterator[Tensor]) -> None:
+    for name, specs in files.items():
+        with _writing_to(target):
+            write_file(target / STAGING / name, specs, islice(tensors, len(specs)))
+
+
+def describe(
+    target: Path, plans: list[Files], config: dict[str, Any], companions: Mapping[str, bytes]
+) -> None:
+    """Adds all that is not weights."""
+    files = {name: specs for plan in plans for name, specs in plan.items()}
+    documents = {"config.json": config}
+    if len(files) > 1:
+        size = sum(spec.nbytes for specs in files.values() for spec in specs.values())
+        places = {name: file for file, specs in files.items() for name in specs}
+        documents[INDEX] = {"metadata": {"total_size": size}, "weight_map": places}
+    texts = {n: json.dumps(d, indent=2, sort_keys=True) + "\n" for n, d in documents.items()}
+    for name, data in ({n: text.encode() for n, text in texts.items()} | dict(companions)).items():
+        with _writing_to(target):
+            write_durably(target / STAGING / name, data)
+
+
+def publish(target: Path) -> None:
+    """Moves the finished files into place. Files that are no part of a model stay."""
+    new = sorted((target / STAGING).iterdir(), key=lambda path: path.name == "config.json")
+    old = [target / "config.json", target / SINGLE_FILE, target / INDEX]
+    old += target.glob("model-[0-9]*-of-[0-9]*.safetensors")
+    if (target / "config.json").exists() and any(is_tokenizer_file(path.name) for path in new):
+        old += (target / name for name in TOKENIZER_FILES)
+    with _writing_to(target):
+        for path in old:
+            path.unlink(missing_ok=True)
+        for path in new:
+            path.replace(target / path.name)
+        (target / STAGING).rmdir()

@@ -1,0 +1,167 @@
+"""The format of one training checkpoint, `step-N/`, and how damage to it is found.
+
+Later formats must keep SHA256SUMS, and the `format` in state.json, so that this code knows them.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from dsv3.checkpoint.resume.chunks import METADATA, Reader
+from dsv3.config import Config
+from dsv3.errors import UsageError
+from dsv3.files import brief, file_error, printable
+
+FORMAT = 1
+SUMS, STATE, CONFIG = "SHA256SUMS", "state.json", "config.json"
+_SUM_LINE = "([0-9a-f]{64})  ([^/\0\n]+)\n"
+
+
+class DamagedError(UsageError):
+    """An older checkpoint may serve instead."""
+
+
+class Position(NamedTuple):
+    """Where a run stands."""
+
+    step: int
+    sequences: int  # How many it has trained on: its place in the data.
+    settings: dict[str, Any]  # Its schedule, seed and data, to tell whether they have changed.
+    metrics: dict[str, Any]  # Of that step.
+
+
+class StepFolder:
+    """Opening one checks all but its data files, which `verify` does."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self.reading():
+            self.sums = _read_sums(path / SUMS)
+            self._verify(STATE)
+            state = json.loads((path / STATE).read_bytes())
+            version = state["format"]
+        if version != FORMAT:
+            cause = f"its format is {brief(version)}, and this dsv3 reads {FORMAT}. Upgrade dsv3."
+            raise file_error(path, cause)
+        with self.reading():
+            self.position = Position(*(state[name] for name in Position._fields))
+            if tuple(map(type, self.position)) != (int, int, dict, dict):
+                raise ValueError(f"{STATE} has a field of the wrong type")
+            self._verify(CONFIG)
+            self._verify(METADATA)
+            self.config = Config.load(path / CONFIG)
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Reads this rank's share of the files."""
+        with self.reading():
+            for name in sorted(self.sums.keys() - {STATE, CONFIG, METADATA})[rank::ranks]:
+                self._verify(name)
+
+    @cached_property
+    def reader(self) -> Reader:
+        with self.reading():
+            return Reader(self.path, self.sums)
+
+    def require_model(self, config: Config) -> None:
+        changed = [
+            f"{name}={getattr(self.config, name)}, not {getattr(config, name)}"
+            for name in (field.name for field in fields(Config) if field.compare)
+            if getattr(self.config, name) != getattr(config, name)
+        ]
+        if changed:
+            raise file_error(
+                self.path,
+                f"it holds another model, with {'; '.join(changed)}. Give the --model and --set "
+                "that the run began with, or another --out.",
+            )
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """What fails inside is damage, unless the fault lies with this machine."""
+        try:
+            yield
+        except (DamagedError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except PermissionError as error:
+            raise file_error(error.filename, f"cannot be read: {error.strerror}.") from None
+        except Exception as error:
+            # torch's refusal of a pickle goes on to advise lifting the restriction.
+            cause = re.split(r"\n|\. ", str(error) or repr(error))[0].rstrip(".")
+            raise DamagedError(printable(f"{self.path} is damaged: {cause}.")) from None
+
+    def _verify(self, name: str) -> None:
+        if name not in self.sums:
+            raise ValueError(f"{SUMS} is cut off, or does not list {name}")
+        with _regular(self.path / name).open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != self.sums[name]:
+                raise ValueError(f"{name} does not match its checksum")
+
+
+def is_step_folder(path: Path) -> bool:
+    return any(path.glob("*.distcp")) and not any(path.glob("*.safetensors"))
+
+
+def step_folders(checkpoints: Path) -> list[Path]:
+    """The newest first."""
+    found = (re.fullmatch("step-([0-9]+)", path.name) for path in checkpoints.glob("step-*"))
+    return [checkpoints / m[0] for m in sorted(filter(None, found), key=lambda m: -int(m[1]))]
+
+
+def seal(
+    folder: Path,
+    sums: Mapping[str, str],
+    position: Position,
+    config: Config,
+    companions: Mapping[str, bytes],
+) -> None:
+    """Adds all else to the files in `sums`, which the ranks wrote."""
+    if unseen := sums.keys() - {path.name for path in folder.iterdir()}:
+        cause = f"rank 0 cannot see {min(unseen)}. Give --out a folder that all machines share."
+        raise file_error(folder.parent, cause)
+    # state.json is listed last, so that a list that is cut short lacks it.
+    documents = {CONFIG: config.to_dict(), STATE: {"format": FORMAT, **position._asdict()}}
+    files = {**companions, **{n: json.dumps(d, indent=1).encode() for n, d in documents.items()}}
+    sums = {**sums, **{name: hashlib.sha256(data).hexdigest() for name, data in files.items()}}
+    files[SUMS] = os.fsencode("".join(f"{digest}  {name}\n" for name, digest in sums.items()))
+    for name, data in files.items():
+        write_durably(folder / name, data)
+    sync_folder(folder)
+
+
+def write_durably(path: Path, data: bytes, mode: str = "wb") -> None:
+    with path.open(mode) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the names in it outlast a power cut, on the file systems that offer this."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _regular(path: Path) -> Path:
+    if not path.is_file():
+        raise ValueError(f"{path.name} is missing")
+    return path
+
+
+def _read_sums(path: Path) -> dict[str, str]:
+    text = os.fsdecode(_regular(path).read_bytes())
+    if not re.fullmatch(f"(?:{_SUM_LINE})+", text):
+        raise ValueError(f"{SUMS} is cut off or garbled")
+    return {name: digest for digest, name in re.findall(_SUM_LINE, text)}

@@ -1,0 +1,5 @@
+"""What a model is: its fields, their spelling in config.json, and the published presets."""
+
+from dsv3.config.config import Config, Yarn, parse_setting
+
+__all__ = ["Config", "Yarn", "parse_setting"]

@@ -1,0 +1,1 @@
+"""Master weights, their gradients, and the optimizer that updates them."""

@@ -1,0 +1,171 @@
+"""Float32 master weights and their gradients, under each ZeRO stage."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Shard
+
+from dsv3.backends.main_grad import attach_sink
+from dsv3.errors import UsageError
+from dsv3.optim.buckets import Bucket, Master
+from dsv3.parallel.local_weights import shadowing
+from dsv3.parallel.state import Parallel
+from dsv3.torch_private import local
+
+
+def make_masters(model: nn.Module, parallel: Parallel, dtype: torch.dtype) -> "Masters":
+    if parallel.dtype is None:
+        return BucketedMasters(model, parallel, dtype)
+    if dtype != parallel.dtype:
+        raise UsageError(f"Under zero=3, cast the model to {dtype} before it is parallelized.")
+    return Masters(model, parallel)
+
+
+class Masters:
+    """As under ZeRO-3, where the parameters are the masters and `fully_shard` does the reducing."""
+
+    def __init__(self, model: nn.Module, parallel: Parallel) -> None:
+        self.parallel = parallel
+        self.all = [
+            Master(name, p, local(p).detach(), 0, parallel.owns(name, p))
+            for name, p in model.named_parameters()
+            if p.requires_grad
+        ]
+        # Beside uneven shards, each `tp` rank sums a repeated gradient in another order.
+        uneven = any(_cut_unevenly(m.parameter, parallel.layout.tp) for m in self.all)
+        self.drifting = [m for m in self.all if uneven and parallel.repeated(m.parameter)]
+
+    @property
+    def pending(self) -> bool:
+        """Whether the last gradients are still in place, which `zero_grad` would have ended."""
+        return all(m.values.grad is not None and m.parameter.grad is not None for m in self.all)
+
+    @contextmanager
+    def collecting(self, accumulate: bool = False) -> Iterator[None]:
+        """Backward passes run inside. Afterwards each `values.grad` is the sum over all ranks."""
+        if not accumulate:
+            self.clear()
+        copied = [(m, axis) for m in self.all if (axis := self.parallel.copy_axis(m.name)).size > 1]
+        for master, axis in copied:
+            if axis.index:  # The first rank's copy has all that was summed before.
+                master.parameter.grad = None
+        yield
+        for master in self.all:
+            if master.parameter.grad is None:
+                master.parameter.grad = torch.zeros_like(master.parameter)
+            master.values.grad = local(master.parameter.grad).detach()
+        for master, axis in copied:
+            dist.all_reduce(master.values.grad, group=axis.group)
+        tp = self.parallel.mesh["tp"]
+        for master in self.drifting:
+            dist.broadcast(master.gradient, tp.ranks[0], tp.group)
+
+    def layer_finished(self, layer: int) -> None:
+        """Backward has passed through this layer for the last time in the step."""
+
+    def publish(self) -> None:
+        """Bring the updated masters to the weights that the model computes with."""
+
+    def clear(self) -> None:
+        for master in self.all:
+            master.values.grad = master.parameter.grad = None
+
+
+class BucketedMasters(Masters):
+    """ZeRO 0 and 1. A layer's gradients travel while backward goes on to the layers before it."""
+
+    def __init__(self, model: nn.Module, parallel: Parallel, dtype: torch.dtype) -> None:
+        self.parallel = parallel
+        groups: dict[tuple[str, str], dict[str, nn.Parameter]] = defaultdict(dict)
+        for name, p in model.named_parameters():
+            if p.requires_grad:
+                unit = name.split(".")[2] if name.startswith("model.layers.") else name
+                # Rounding depends on the place in a bucket, which uneven shards would shift by
+                # another amount on each `tp` rank. Then repeated weights would drift apart.
+                kind = "repeated" if parallel.repeated(p) else parallel.gradient_axis(name, p).name
+                groups[unit, kind][name] = p
+        self.buckets = {key: Bucket(named, parallel, dtype) for key, named in groups.items()}
+        model.to(dtype)
+        leaves = {}
+        for bucket in self.buckets.values():
+            bucket.allocate()
+            for master, buffer in zip(bucket.masters, bucket.gradients, strict=True):
+                leaves[id(master.parameter)] = self._leaf(master.parameter, buffer)
+        self.all = [master for bucket in self.buckets.values() for master in bucket.masters]
+        self.stand_ins = [
+            (module, name, leaves[id(p)])
+            for module in model.modules()
+            for name, p in module.named_parameters(recurse=False)
+            if p.requires_grad
+        ]
+
+    def _leaf(self, parameter: nn.Parameter, buffer: Tensor) -> Tensor:
+        """What the model computes with: the local weights, with `buffer` for their gradient."""
+        leaf = local(parameter).detach().requires_grad_()
+        leaf.grad_dtype = torch.float32
+        leaf.grad = buffer
+        attach_sink(leaf, partial(self._sink, buffer))
+        return leaf
+
+    def _sink(self, buffer: Tensor, add: Callable[[Tensor], None]) -> None:
+        mesh = self.parallel.mesh
+        mesh.weight_grads.add(partial(add, buffer))
+        if mesh["tp"].size == mesh["ep_etp"].size == 1:  # There is no collective to hide behind.
+            mesh.weight_grads.run()
+
+    @property
+    def pending(self) -> bool:
+        shown = (m.parameter for b in self.buckets.values() if not b.sliced for m in b.masters)
+        return all(t.grad is not None for t in (*shown, *(m.values for m in self.all)))
+
+    @contextmanager
+    def collecting(self, accumulate: bool = False) -> Iterator[None]:
+        weight_grads = self.parallel.mesh.weight_grads
+        self.clear()
+        weight_grads.take()  # What an interrupted pass left there.
+        for bucket in self.buckets.values():
+            bucket.adopt_changes()
+            bucket.reset(accumulate)
+        with shadowing(self.stand_ins):
+            yield
+        weight_grads.run()
+        for bucket in self.buckets.values():
+            bucket.start_reduction()
+        for bucket in self.buckets.values():
+            bucket.finish_reduction()
+            for master, gradient in zip(bucket.masters, bucket.own(bucket.gradients), strict=True):
+                master.values.grad = gradient
+                if not bucket.sliced:  # Under ZeRO-1 no rank has a parameter's whole gradient.
+                    _show(master.parameter, gradient)
+
+    def layer_finished(self, layer: int) -> None:
+        for (unit, _), bucket in self.buckets.items():
+            if unit == str(layer):
+                self.parallel.mesh.weight_grads.add(bucket.start_reduction)
+
+    def publish(self) -> None:
+        for bucket in self.buckets.values():
+            bucket.start_publishing()
+        for bucket in self.buckets.values():
+            bucket.wait()
+
+
+def _cut_unevenly(weight: Tensor, tp: int) -> bool:
+    """Whether the `tp` ranks' shards of a dense matrix differ in size."""
+    place = weight.placements[-1] if isinstance(weight, DTensor) else None
+    return isinstance(place, Shard) and weight.ndim == 2 and weight.shape[place.dim] % tp != 0
+
+
+def _show(p: nn.Parameter, gradient: Tensor) -> None:
+    """Let `p.grad` be seen, in float32."""
+    if isinstance(p, DTensor):
+        mesh, shape, stride = p.device_mesh, p.shape, p.stride()
+        gradient = DTensor.from_local(gradient, mesh, p.placements, shape=shape, stride=stride)
+    if p.dtype != gradient.dtype:
+        p.grad_dtype = None
+    p.grad = gradient
