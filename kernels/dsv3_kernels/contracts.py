@@ -92,9 +92,8 @@ def check_experts(
         got = ", ".join([describe(t) for t in (x, weights, ids)])
         raise ValueError(f"need x [T, D], weights [T, K] and ids [T, K], not {got}")
     fits = gate.ndim == 3 and gate.shape[2] == x.shape[1] and gate.shape == up.shape
-    if not (
-        fits and down.shape == gate.mT.shape and x.dtype == gate.dtype == up.dtype == down.dtype
-    ):
+    fits = fits and down.shape == (gate.shape[0], gate.shape[2], gate.shape[1])
+    if not (fits and x.dtype == gate.dtype == up.dtype == down.dtype):
         got = ", ".join([describe(t) for t in (x, gate, up, down)])
         raise ValueError(
             f"need x [T, D], gate and up [E, I, D] and down [E, D, I] of one dtype, not {got}"

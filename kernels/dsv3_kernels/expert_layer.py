@@ -46,16 +46,17 @@ def experts(
     check_experts(x, weights, ids, gate, up, down)
     check_floats(x, weights)
     (offsets, pairs, rows), tokens = sort_with_tokens(ids, gate.shape[0])
-    tokens, weights = tokens[:size], weights.contiguous()
+    tokens, weights = tokens if size is None else tokens[:size], weights.contiguous()
     inputs = x, weights, gate, up, down
     if not (torch.is_grad_enabled() and any([t.requires_grad for t in inputs])):  # noqa: C419
         return _forward(*inputs, offsets, pairs, rows, tokens, keep=False)[0]
 
-    to_inputs = _InputGrads.apply(x, weights, gate.detach(), up.detach(), offsets, rows, tokens)
+    detached = [t.detach() for t in inputs]
+    to_inputs = _InputGrads.apply(x, weights, *detached[2:4], offsets, rows, tokens)
     to_weights: list[Tensor | None] = [None] * 4  # One slot for gate, one for up, two for down.
     for i, w in enumerate((gate, up)):
         if sinks[i] is None:
-            to_weights[i] = _Junction.apply(WeightGrad.apply(w, x.detach(), offsets, tokens), x)
+            to_weights[i] = _Junction.apply(WeightGrad.apply(w, detached[0], offsets, tokens), x)
     if sinks[2] is None:
         to_down = _DownGrad.apply(down, offsets, tokens, x.shape[0])
         to_weights[2:] = [_Junction.apply(each, x) for each in to_down]
@@ -63,7 +64,6 @@ def experts(
         for i, w in enumerate((gate, up, down)):
             if sinks[i] is not None:
                 to_weights[i] = w
-    detached = [t.detach() for t in inputs]
     return _Layer.apply(*to_inputs, *to_weights, *detached, offsets, pairs, rows, tokens, *sinks)
 
 

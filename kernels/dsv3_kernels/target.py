@@ -10,6 +10,7 @@ Every op has one form, which makes it its own fake:
         return out
 """
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,11 +23,13 @@ import triton
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from dsv3_kernels import interpreter, tuning
+from dsv3_kernels import interpreter, launcher, tuning
 from dsv3_kernels.contracts import FLOATS
+from dsv3_kernels.registration import Op
 
 Choice = TypeVar("Choice")
 INTERPRETED = triton.knobs.runtime.interpret
+TRITON_VERSION = tuple(map(int, re.findall(r"\d+", triton.__version__)[:3]))
 if INTERPRETED:
     interpreter.repair()
 
@@ -63,16 +66,21 @@ class Gpu(Target):
     name: str = ""
 
     def launch(self, kernel: Any, programs: int, *args: Any, **options: Any) -> None:
-        with torch.cuda.device(self.index):  # Triton launches on the current GPU, not the tensors'.
-            super().launch(kernel, programs, *args, **options)
+        if torch.cuda.current_device() != self.index:
+            with torch.cuda.device(self.index):  # Triton uses the current GPU, not the tensors'.
+                self.launch(kernel, programs, *args, **options)
+        elif programs:
+            launcher.launch(kernel, self.index, programs, args, options)
 
     def choose(
         self, key: tuple, choices: Sequence[Choice], trial: Callable[[Choice], None]
     ) -> Choice:
+        key = self.name, *key
+        if (index := tuning.settled(key, choices)) is not None:
+            return choices[index]
         with torch.cuda.device(self.index):
-            # The query also gives autograd's thread the CUDA context that descriptors need.
             capturing = torch.cuda.is_current_stream_capturing()
-            return tuning.fastest((self.name, *key), choices, trial, may_time=not capturing)
+            return tuning.fastest(key, choices, trial, may_time=not capturing)
 
 
 _pinned: ContextVar[Target | None] = ContextVar("pinned", default=None)
@@ -96,26 +104,46 @@ def target_of(x: Tensor) -> Target | None:
         return None
     if INTERPRETED:
         return Target()
-    if not supports(x.device):
-        raise ValueError(
-            f"The Triton kernels need a CUDA GPU of sm_80 or later, and this tensor is on "
-            f"{x.device}. Move it, or set TRITON_INTERPRET=1 before Triton is first imported to "
-            f"run them slowly on the CPU."
-        )
-    return _gpu(x.device.index)
+    device = x.device
+    if reason := _refusal(device.type, device.index):
+        raise ValueError(reason)
+    return _gpu(device.index)
 
 
 def supports(device: torch.device | str) -> bool:
     """Whether the compiled kernels run on `device`."""
-    device = torch.device(device)
-    return device.type == "cuda" and _is_recent(device.index)
+    return refusal(torch.device(device)) is None
+
+
+def refusal(device: torch.device) -> str | None:
+    """Why the compiled kernels don't run on `device`, and what to do; None if they do."""
+    return _refusal(device.type, device.index)
 
 
 @torch.compiler.assume_constant_result
-def _is_recent(index: int | None) -> bool:
-    if torch.version.hip or not torch.cuda.is_available():
-        return False
-    return _gpu(torch.cuda.current_device() if index is None else index).arch >= 80
+def _refusal(kind: str, index: int | None) -> str | None:
+    if kind != "cuda":
+        return (
+            f"The Triton kernels need a CUDA GPU of sm_80 or later, and this tensor is on {kind}. "
+            f"Move it, or set TRITON_INTERPRET=1 before Triton is first imported to run them "
+            f"slowly on the CPU."
+        )
+    if torch.version.hip or not (torch.cuda.is_initialized() or torch.cuda.is_available()):
+        return "The Triton kernels need an NVIDIA GPU, and there is none. Use the torch backend."
+    gpu = _gpu(torch.cuda.current_device() if index is None else index)
+    if gpu.arch < 80:
+        return (
+            f"The Triton kernels need a GPU of sm_80 or later, and the {gpu.name} is "
+            f"sm_{gpu.arch}. Use the torch backend."
+        )
+    if gpu.arch >= 100 and TRITON_VERSION < (3, 7, 1):
+        return (
+            f"Triton {'.'.join(map(str, TRITON_VERSION))} leaves out a memory fence before the "
+            f"tensor cores read, which has given wrong results on Blackwell GPUs, and the "
+            f"{gpu.name} (sm_{gpu.arch}) is one. Upgrade Triton to 3.7.1 or later, or use the "
+            f"torch backend."
+        )
+    return None
 
 
 @cache
@@ -124,15 +152,9 @@ def _gpu(index: int) -> Gpu:
     return Gpu(10 * gpu.major + gpu.minor, gpu.multi_processor_count, index=index, name=gpu.name)
 
 
-def custom_op(name: str, mutates: tuple[str, ...] = ()) -> Callable[[Callable], Any]:
+def custom_op(name: str, mutates: tuple[str, ...] = ()) -> Callable[[Callable], Op]:
     """Register a function as torch.ops.dsv3.<name>, and as that op's fake."""
-
-    def register(function: Callable) -> Any:
-        op = torch.library.custom_op(f"dsv3::{name}", function, mutates_args=mutates)
-        op.register_fake(function)
-        return op
-
-    return register
+    return lambda function: Op(name, function, mutates)
 
 
 def check_floats(*tensors: Tensor) -> None:

@@ -7,7 +7,7 @@ accumulating kernel, and descriptors must be built anew for each tile.
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 from math import inf
 from pathlib import Path
 from typing import TypeVar
@@ -29,7 +29,7 @@ class Record:
     winner: int | None
 
 
-@cache
+@lru_cache(4096)
 def record_of(key: tuple, choices: tuple) -> Record:
     digest = hashlib.sha256(repr((triton.__version__, key, choices)).encode()).hexdigest()
     path = get_cache_manager(digest).get_file(FILE)
@@ -37,18 +37,24 @@ def record_of(key: tuple, choices: tuple) -> Record:
     return Record(digest, next((i for i, c in enumerate(choices) if repr(c) == saved), None))
 
 
+def settled(key: tuple, choices: Sequence[Choice]) -> int | None:
+    """The index of the choice to use, or None if the choices have yet to be timed."""
+    if len(choices) == 1 or torch.are_deterministic_algorithms_enabled():
+        return 0
+    return record_of(key, tuple(choices)).winner
+
+
 def fastest(
     key: tuple, choices: Sequence[Choice], trial: Callable[[Choice], None], may_time: bool = True
 ) -> Choice:
     """The recorded winner, timed now if need be. The first choice stands in where none may be."""
-    if len(choices) == 1 or torch.are_deterministic_algorithms_enabled():
-        return choices[0]
-    record = record_of(key, tuple(choices))
-    if record.winner is None and may_time:
+    winner = settled(key, choices)
+    if winner is None and may_time:
         times = [milliseconds(partial(trial, choice)) for choice in choices]
-        record.winner = times.index(min(times))
-        get_cache_manager(record.digest).put(repr(choices[record.winner]), FILE, binary=False)
-    return choices[record.winner or 0]
+        record = record_of(key, tuple(choices))
+        winner = record.winner = times.index(min(times))
+        get_cache_manager(record.digest).put(repr(choices[winner]), FILE, binary=False)
+    return choices[winner or 0]
 
 
 def milliseconds(run: Callable[[], None]) -> float:

@@ -6,7 +6,7 @@ The rows of their outputs past the last offset are left unwritten; no kernel rea
 # Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
 # mypy: allow-untyped-defs
 
-from functools import partial
+from functools import lru_cache
 
 import torch
 import triton
@@ -94,29 +94,36 @@ def expert_up_op(
     """silu(g) * u, then g and u, for g and u the projections of x[tokens]; empty unless `keep`."""
     rows, (experts, n, k) = tokens.shape[0], gate.shape
     hidden = x.new_empty(rows, n)
-    g, u = (x.new_empty(rows if keep else 0, n) for _ in range(2))
+    g, u = x.new_empty(rows if keep else 0, n), x.new_empty(rows if keep else 0, n)
     if target := target_of(x):
         transposed = is_transposed(gate), is_transposed(up)
 
         def run(tile: Tile) -> None:
-            result = partial(rows_operand, tile=tile, block=[tile.m, tile.slice])
+            block = [tile.m, tile.slice]
             target.launch(
                 expert_up_kernel, row_programs(target, tile, rows, experts, n),
                 rows_operand(x, tile, [], tokens), weight_operand(gate, tile),
-                weight_operand(up, tile), result(hidden),
-                result(g) if keep else None, result(u) if keep else None,
+                weight_operand(up, tile), rows_operand(hidden, tile, block),
+                rows_operand(g, tile, block) if keep else None,
+                rows_operand(u, tile, block) if keep else None,
                 offsets, experts, rows, n, k,
                 *transposed, table_slots(experts), **tile.options(),
             )  # fmt: skip
 
-        def halved(tile: Tile) -> Tile:
-            """Two accumulators share the registers; without TMA, two tiles of pointers do too."""
-            width = tile.n // 2 if tile.tma else min(tile.n // 2, 64)
-            return tile._replace(n=width, slice=GATED_SLICE).fitted(n, k)
-
-        tiles = [halved(t) for t in candidates(target, [x, gate, up, hidden], rows / experts)]
+        tiles = _halved(candidates(target, [x, gate, up, hidden], rows / experts), n, k)
         run(target.choose(("expert_up", x.dtype, gate.shape, transposed, keep), tiles, run))
     return hidden, g, u
+
+
+@lru_cache(256)
+def _halved(tiles: tuple[Tile, ...], n: int, k: int) -> tuple[Tile, ...]:
+    """Two accumulators share the registers; without TMA, two tiles of pointers do too."""
+
+    def halved(tile: Tile) -> Tile:
+        width = tile.n // 2 if tile.tma else min(tile.n // 2, 64)
+        return tile._replace(n=width, slice=GATED_SLICE).fitted(n, k)
+
+    return tuple(map(halved, tiles))
 
 
 @custom_op("expert_down_grad")
@@ -136,27 +143,33 @@ def expert_down_grad_op(
     gradient of `down` follows; and the routing weights' gradients, in one part for each slice.
     """
     rows, (experts, n, k) = tokens.shape[0], down.shape
-    d_g, d_u, weighted = (g.new_empty(g.shape) for _ in range(3))
+    d_g, d_u, weighted = [g.new_empty(g.shape) for _ in range(3)]
     dots = g.new_empty(rows, cdiv(n, GATED_SLICE), dtype=torch.float32)
     if target := target_of(grad):
+        transposed = is_transposed(down)
 
         def run(tile: Tile) -> None:
             target.launch(
                 expert_down_grad_kernel, row_programs(target, tile, rows, experts, n),
                 rows_operand(grad, tile, [], tokens), weight_operand(down, tile),
                 strided(g), strided(u), weights, pairs,
-                *(rows_operand(t, tile, [tile.m, tile.slice]) for t in (d_g, d_u, weighted)), dots,
+                *[rows_operand(t, tile, [tile.m, tile.slice]) for t in (d_g, d_u, weighted)], dots,
                 offsets, experts, rows, n, k,
-                is_transposed(down), table_slots(experts), **tile.options(),
+                transposed, table_slots(experts), **tile.options(),
             )  # fmt: skip
 
-        def roomy(tile: Tile) -> Tile:
-            """This epilogue needs all the registers that a thread can have."""
-            residents = min(tile.residents, 8 // tile.warps)
-            width = tile.n if tile.tma or tile.warps == 8 else min(tile.n, 64)
-            return tile._replace(n=width, slice=GATED_SLICE, residents=residents).fitted(n, k)
-
-        tiles = [roomy(t) for t in candidates(target, [grad, down, g, u], rows / experts)]
-        key = "expert_down_grad", grad.dtype, down.shape, is_transposed(down)
-        run(target.choose(key, tiles, run))
+        tiles = _roomy(candidates(target, [grad, down, g, u], rows / experts), n, k)
+        run(target.choose(("expert_down_grad", grad.dtype, down.shape, transposed), tiles, run))
     return d_g, d_u, weighted, dots
+
+
+@lru_cache(256)
+def _roomy(tiles: tuple[Tile, ...], n: int, k: int) -> tuple[Tile, ...]:
+    """The gradient's epilogue needs all the registers that a thread can have."""
+
+    def roomy(tile: Tile) -> Tile:
+        residents = min(tile.residents, 8 // tile.warps)
+        width = tile.n if tile.tma or tile.warps == 8 else min(tile.n, 64)
+        return tile._replace(n=width, slice=GATED_SLICE, residents=residents).fitted(n, k)
+
+    return tuple(map(roomy, tiles))

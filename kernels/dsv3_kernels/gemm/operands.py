@@ -9,8 +9,12 @@ Rows get ragged descriptors, with which the hardware clips a block at its group'
 # Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
 # mypy: allow-untyped-defs
 
+from collections.abc import Sequence
+from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,12 +24,19 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from dsv3_kernels.gemm.tiles import Tile
 from dsv3_kernels.target import strided
 
+MOST_RAGGED_ROWS = 2**30
+
 
 def rows_operand(x: Tensor, tile: Tile, block: list[int], index: Tensor | None = None) -> Any:
     """For x [M, K], or x[index]."""
     if index is not None:
-        return *strided(x), index
-    return create_ragged_descriptor(x, block) if tile.tma else strided(x)
+        return x, *x.stride(), index
+    if not tile.tma:
+        return strided(x)
+    rows, width = x.shape
+    if rows > MOST_RAGGED_ROWS:
+        raise ValueError(f"The GEMMs take at most {MOST_RAGGED_ROWS} rows, not {rows}")
+    return _descriptor(x, _ragged_fields(x.dtype, width, x.stride(), *block))
 
 
 def is_transposed(w: Tensor) -> bool:
@@ -34,11 +45,39 @@ def is_transposed(w: Tensor) -> bool:
 
 def weight_operand(w: Tensor, tile: Tile) -> Any:
     """For w [E, N, K], whichever of N and K is contiguous."""
-    if not tile.tma:
-        return strided(w)
-    if is_transposed(w):
-        return TensorDescriptor.from_tensor(w.mT, [1, tile.k, tile.n])
-    return TensorDescriptor.from_tensor(w, [1, tile.n, tile.k])
+    return stack_descriptor(w, tile.n, tile.k) if tile.tma else strided(w)
+
+
+def stack_descriptor(w: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """For blocks of one matrix of w [E, N, K]. If N is the contiguous side, it describes w.mT."""
+    return _descriptor(w, _stack_fields(w.dtype, w.shape, w.stride(), rows, columns))
+
+
+def _descriptor(x: Tensor, fields: dict[str, Any]) -> TensorDescriptor:
+    """Skips the constructor's checks: the fields have passed them, and `is_aligned` the address."""
+    descriptor = object.__new__(TensorDescriptor)
+    descriptor.__dict__ = {**fields, "base": x}
+    return descriptor
+
+
+@lru_cache(1024)
+def _ragged_fields(dtype: torch.dtype, width: int, strides: tuple, *block: int) -> dict[str, Any]:
+    """They don't depend on the number of rows."""
+    return vars(create_ragged_descriptor(_outline(dtype, (1, width), strides), block))
+
+
+@lru_cache(1024)
+def _stack_fields(
+    dtype: torch.dtype, shape: tuple, strides: tuple, rows: int, columns: int
+) -> dict[str, Any]:
+    order = (0, 2, 1) if strides[1] == 1 else (0, 1, 2)
+    sizes, steps, block = ([v[i] for i in order] for v in (shape, strides, (1, rows, columns)))
+    return vars(TensorDescriptor(_outline(dtype, sizes, steps), sizes, steps, block))
+
+
+def _outline(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """What a descriptor reads of a tensor."""
+    return SimpleNamespace(dtype=dtype, shape=shape, stride=strides.__getitem__, data_ptr=lambda: 0)
 
 
 @triton.jit

@@ -3,6 +3,8 @@
 # Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
 # mypy: allow-untyped-defs
 
+from functools import lru_cache
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -101,7 +103,12 @@ def _launch(
 
     operands = [t for t in (x, w, x2, w2, out) if t is not None]
     tiles = candidates(target, operands, rows / experts, may_flatten=x2 is None)
-    tiles = [tile.fitted(n, k) for tile in tiles]
-    if x2 is not None and not in_turn:  # A step holds two pairs of operands.
-        tiles = [tile._replace(k=tile.k // 2) for tile in tiles]
+    tiles = _fitted(tiles, n, k, 1 if x2 is None or in_turn else 2)
     run(target.choose(("grouped_mm", x.dtype, w.shape, transposed, x2 is None), tiles, run))
+
+
+@lru_cache(256)
+def _fitted(tiles: tuple[Tile, ...], n: int, k: int, products: int) -> tuple[Tile, ...]:
+    """The `products` that one step computes share the room for its operands."""
+    fitted = [tile.fitted(n, k) for tile in tiles]
+    return tuple(tile._replace(k=tile.k // products) for tile in fitted)

@@ -1,6 +1,7 @@
 """The tiles that each architecture tries, for few or many rows an expert."""
 
 from collections.abc import Container, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -39,7 +40,7 @@ class Tile(NamedTuple):
             "BN": self.n,
             "BK": self.k,
             "BS": self.slice,
-            "PRECISION": dot_precision(),
+            "PRECISION": "ieee" if self.tma else dot_precision(),  # No TMA tile takes float32.
             "num_warps": self.warps,
             "num_stages": self.stages,
             "maxnreg": registers if registers < 255 else None,
@@ -77,15 +78,15 @@ def candidates(
     *,
     sums_rows: bool = False,
     may_flatten: bool = False,
-) -> list[Tile]:
+) -> tuple[Tile, ...]:
     """The tiles worth timing. Row counts fall in three ranges, and compile once for each.
 
     Only a loop with one product may be flattened: with two, ptxas waits after every MMA.
     """
     if not target.arch:
-        return INTERPRETED
+        return tuple(INTERPRETED)
     if operands[0].itemsize != 2 or not all(map(is_aligned, operands)):
-        return GENERAL
+        return tuple(GENERAL)
     family = family_of(target, MANY)
     if rows_each > SOME_ROWS:
         tiles = MANY[family]
@@ -93,7 +94,12 @@ def candidates(
         tiles = SHORT
     else:
         tiles = SOME if rows_each > FEW_ROWS else FEW
-    return [tile._replace(tma=family >= 90) for tile in tiles if may_flatten or not tile.flatten]
+    return _offered(tuple(tiles), family >= 90, may_flatten)
+
+
+@lru_cache(64)
+def _offered(tiles: tuple[Tile, ...], tma: bool, may_flatten: bool) -> tuple[Tile, ...]:
+    return tuple(tile._replace(tma=tma) for tile in tiles if may_flatten or not tile.flatten)
 
 
 def family_of(target: Target, listed: Container[int]) -> int:
@@ -105,8 +111,12 @@ def family_of(target: Target, listed: Container[int]) -> int:
 
 def is_aligned(x: Tensor) -> bool:
     """Whether TMA, and Triton's 16-byte copies, can move blocks of rows [M, K] or weights."""
-    if x.ndim == 3 and x.stride(1) == 1:
-        x = x.mT
-    *outer, inner = x.stride()
-    whole = all(n > 0 and n % 16 == 0 for n in (*outer, x.shape[-1]))
-    return whole and inner == 1 and x.numel() > 0 and x.data_ptr() % 16 == 0
+    shape, strides = x.shape, x.stride()
+    if len(strides) == 2:
+        width, inner, outer, middle = shape[1], strides[1], strides[0], strides[0]
+    elif strides[1] == 1:  # Transposed weights.
+        width, (outer, inner, middle) = shape[1], strides
+    else:
+        width, (outer, middle, inner) = shape[2], strides
+    whole = (width | outer | middle | x.data_ptr()) % 16 == 0
+    return whole and inner == 1 and outer > 0 and middle > 0 and 0 not in shape

@@ -6,11 +6,12 @@ One program sums all the rows of a tile, so the result has the same bits on ever
 # Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
 # mypy: allow-untyped-defs
 
+from functools import lru_cache
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dsv3_kernels.gemm.operands import (
     is_transposed,
@@ -19,6 +20,7 @@ from dsv3_kernels.gemm.operands import (
     rows_operand,
     select,
     slices,
+    stack_descriptor,
 )
 from dsv3_kernels.gemm.schedule import banded, group_rows
 from dsv3_kernels.gemm.tiles import Tile, candidates
@@ -104,30 +106,35 @@ def _launch(
     out: Tensor,
     add: bool,
 ) -> None:
-    rows, (experts, n, k) = len(grad if grad_index is None else grad_index), out.shape
+    rows, (experts, n, k) = (grad if grad_index is None else grad_index).shape[0], out.shape
     gathered = grad_index is not None, x_index is not None
 
     def run(tile: Tile, out: Tensor) -> None:
-        by_tma = tile.tma and not is_transposed(out)
+        by_tma, count = tile.tma and not is_transposed(out), out.shape[0]
         target.launch(
-            weight_grad_kernel, tile.programs(target, len(out) * cdiv(n, tile.m) * cdiv(k, tile.n)),
+            weight_grad_kernel, tile.programs(target, count * cdiv(n, tile.m) * cdiv(k, tile.n)),
             rows_operand(grad, tile, [tile.k, tile.m], grad_index),
             rows_operand(x, tile, [tile.k, tile.n], x_index),
-            TensorDescriptor.from_tensor(out, [1, tile.m, tile.slice]) if by_tma else strided(out),
-            offsets, len(out), rows, n, k, add, **tile.options(),
+            stack_descriptor(out, tile.m, tile.slice) if by_tma else strided(out),
+            offsets, count, rows, n, k, add, **tile.options(),
         )  # fmt: skip
 
     def trial(tile: Tile) -> None:
         run(tile, torch.empty_like(out[:TRIAL_EXPERTS]) if add else out)
 
+    tiles = candidates(target, [grad, x, out], rows / experts, sums_rows=True)
+    key = "weight_grad", x.dtype, out.shape, gathered, add
+    run(target.choose(key, _adapted(tiles, n, k, any(gathered), add), trial), out)
+
+
+@lru_cache(256)
+def _adapted(tiles: tuple[Tile, ...], n: int, k: int, gathers: bool, add: bool) -> tuple[Tile, ...]:
     def adapted(tile: Tile) -> Tile:
         return tile._replace(
             m=min(tile.m, max(power_of_two(n), 16)),
             # A row's index must arrive before the row, and Triton splits the stages between them.
-            stages=2 * tile.stages - 1 if any(gathered) else tile.stages,
+            stages=2 * tile.stages - 1 if gathers else tile.stages,
             slice=tile.slice // 2 if add else tile.slice,  # Float32 takes twice the room.
         ).fitted(k, tile.k)
 
-    tiles = candidates(target, [grad, x, out], rows / experts, sums_rows=True)
-    key = "weight_grad", x.dtype, out.shape, gathered, add
-    run(target.choose(key, [adapted(tile) for tile in tiles], trial), out)
+    return tuple(map(adapted, tiles))
