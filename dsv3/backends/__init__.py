@@ -46,6 +46,15 @@ def attention_kernel(
     return "cuDNN" if backend.joins_keys(q, seq_len, config.v_head_dim) else "our kernel"
 
 
+def require_device(name: str, device: torch.device) -> None:
+    """Refuse the triton backend on a GPU where its kernels don't run."""
+    if name == "triton" and device.type == "cuda" and not get_backend(name).supports(device):
+        from dsv3_kernels.target import INTERPRETED, refusal
+
+        if not INTERPRETED:
+            raise UsageError(refusal(device))
+
+
 class Auto:
     """Sends each operation to the backend that suits the device of its first tensor."""
 

@@ -108,6 +108,7 @@ def set_up(args: Namespace) -> Setup:
     kind = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if kind == "cpu" and args.backend == "triton":
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
+    from dsv3.backends import get_backend, require_device
     from dsv3.checkpoint.huggingface import folder_config
     from dsv3.parallel.launch import local_device
 
@@ -118,8 +119,8 @@ def set_up(args: Namespace) -> Setup:
     dtype = getattr(torch, args.dtype or ("bfloat16" if kind == "cuda" else "float32"))
     timeout = timedelta(seconds=args.timeout)
     device = local_device(kind)
+    require_device(args.backend, device)
     if args.fp8:
-        from dsv3.backends import get_backend
         from dsv3.backends.fp8 import require_fp8
 
         require_fp8(get_backend(args.backend), device)
