@@ -1,6 +1,7 @@
 """Read a compiled kernel's inner loops: those that multiply, and hold no other that does."""
 
 import re
+from collections import deque
 from dataclasses import dataclass
 from math import prod
 
@@ -42,27 +43,38 @@ def read_loops(listing: str, ttir: str, warps: int) -> list[Loop]:
 
 
 def _bodies(listing: str) -> list[str]:
-    """A loop runs from the target of a backward branch to that branch."""
-    code = {int(at, 16): text for at, text in re.findall(r"/\*([\da-f]{4,})\*/(.*?);", listing)}
-    ends: dict[int, int] = {}
+    """What each inner loop runs on every step: the shortest ways from its MMAs back to themselves.
+
+    That leaves out what only some steps run, as a mask or a flattened loop's epilogue.
+    """
+    code = {int(at, 16): text for at, text in re.findall(r"/\*([\da-f]{4,})\*/\s*(.*?);", listing)}
+    loops: dict[int, set[int]] = {}  # By their first address.
     for at, text in code.items():
-        # A failed wait on a barrier also branches back, but always, and from past the kernel's end.
-        if (branch := re.search(r"\bBRA\b.*0x([\da-f]+)", text)) and int(branch[1], 16) < at:
-            ends.setdefault(int(branch[1], 16), at)
-    bodies = {
-        (first, last): "\n".join(code[at] for at in range(first, last + 1, 16))
-        for first, last in sorted(ends.items())
-    }
-    bodies = {
-        span: body
-        for span, body in bodies.items()
-        if MMA.search(body) and not re.search(r"^\s*EXIT", body, re.MULTILINE)
-    }
-    return [
-        body
-        for (first, last), body in bodies.items()
-        if not any(first <= a and b <= last and (a, b) != (first, last) for a, b in bodies)
+        new = MMA.search(text) and not any(at in loop for loop in loops.values())
+        if new and (cycle := _shortest_cycle(code, at)):
+            loops.setdefault(min(cycle), set()).update(cycle)
+    # An MMA that was moved ahead of its loop comes round only with an outer one.
+    inner = [
+        first for first in sorted(loops) if not any(first < n < max(loops[first]) for n in loops)
     ]
+    return ["\n".join(code[at] for at in sorted(loops[first])) for first in inner]
+
+
+def _shortest_cycle(code: dict[int, str], start: int) -> list[int]:
+    came_from: dict[int, int] = {}
+    queue = deque([start])
+    while queue and start not in came_from:
+        text = code[at := queue.popleft()]
+        following = [] if re.match(r"EXIT|BRA 0x", text) else [at + 16]
+        following += [int(target, 16) for target in re.findall(r"\bBRA\b.*0x([\da-f]+)", text)]
+        for later in following:
+            if later in code and later not in came_from:
+                came_from[later] = at
+                queue.append(later)
+    cycle = [start] if start in came_from else []
+    while cycle and came_from[cycle[-1]] != start:
+        cycle.append(came_from[cycle[-1]])
+    return cycle
 
 
 def _multiplications(ttir: str) -> list[int]:
