@@ -1,12 +1,14 @@
 import json
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
+from typing import Literal
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, DeepseekV2Config, DeepseekV3Config
 
-from dsv3.config import Config, Yarn
+from dsv3 import DeepseekV3, load_pretrained, save_pretrained
+from dsv3.config import Config, Yarn, option
 from dsv3.config.presets import PRESETS
 from dsv3.errors import UsageError
 from tests.test_files import damaged, reuses_tmp_path, value_or_usage_error
@@ -176,3 +178,51 @@ def test_any_override_gives_a_config_that_can_be_saved_or_a_usage_error(name, va
     except UsageError:
         return
     assert Config.from_dict(config.to_dict()) == config
+
+
+@dataclass(frozen=True)
+class Mine(Config):
+    num_hidden_layers: int = 1
+    z_loss_alpha: float = 0.0
+    dropout: "float" = option(0.1, least=0, most=1)  # noqa: RUF009
+    label: str = ""
+    pooling: Literal["mean", "last"] = "mean"
+    windows: tuple[int, ...] = ()
+    sliding_window: int | None = None  # The plain Config refuses it.
+
+
+MY_SETTINGS = ["z_loss_alpha=0.001", "dropout=0", "label=7", "pooling=last", "windows=[1, 2]"]
+MINE = Mine(z_loss_alpha=0.001, dropout=0.0, label="7", pooling="last", windows=(1, 2))
+
+
+def test_a_new_field_is_set_by_override():
+    assert Mine().override(MY_SETTINGS) == MINE
+
+
+def test_a_new_field_is_saved_and_read_back(tmp_path):
+    config = replace(MINE, sliding_window=8)
+    assert Mine.load(write(tmp_path, config.to_dict())) == config
+
+
+def test_a_new_field_takes_its_default_where_a_file_lacks_it(tmp_path):
+    assert Mine.load(write(tmp_path, Config().to_dict())) == Mine(num_hidden_layers=4)
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("dropout=2", "dropout must be a finite number from 0 to 1"),
+        ("z_loss_alpha=nan", "z_loss_alpha must be a finite number"),
+        ("pooling=man", "Did you mean mean"),
+        ("num_hidden_layers=0", "from 1 to 4,096"),
+    ],
+)
+def test_a_new_field_is_held_to_its_range(setting, cause):
+    with pytest.raises(UsageError, match=cause):
+        Mine().override([setting])
+
+
+def test_a_subclass_field_survives_a_plain_load_and_save(tmp_path):
+    save_pretrained(DeepseekV3(MINE), tmp_path / "a")
+    save_pretrained(load_pretrained(tmp_path / "a"), tmp_path / "b")
+    assert load_pretrained(tmp_path / "b", config=Mine.load(tmp_path / "b")).config == MINE

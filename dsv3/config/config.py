@@ -3,127 +3,100 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import Field, asdict, dataclass, field, fields, replace
-from numbers import Real
+from dataclasses import MISSING, asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from dsv3.config import config_json
+from dsv3.config.options import MAX_SIZE, Rule, check_fields, option, rules_of, size
 from dsv3.config.presets import PRESETS
 from dsv3.errors import UsageError, suggestion
 from dsv3.files import brief, file_error, line_of, parse_json, read_text
 from dsv3.hub import locate
 
-MAX_SIZE = 2**31 - 1
-_LIMITS = {"num_hidden_layers": 4096, "num_nextn_predict_layers": 64, "n_routed_experts": 65536}
-_CHOICES = {
-    "topk_method": ("noaux_tc", "group_limited_greedy", "greedy"),
-    "scoring_func": ("sigmoid", "softmax"),
-}
-_NULL_MEANS = {
-    "n_shared_experts": 0,
-    "num_nextn_predict_layers": 0,
-    "first_k_dense_replace": 0,
-    "n_group": 1,
-    "topk_group": 1,
-    "norm_topk_prob": False,
-    "rope_interleave": False,
-    "aux_loss_alpha": 1e-4,
-    "beta_fast": 32.0,
-    "beta_slow": 1.0,
-}
-_MAY_BE_ZERO = (
-    "n_shared_experts",
-    "num_nextn_predict_layers",
-    "first_k_dense_replace",
-    "aux_loss_alpha",
-    "q_lora_rank",
-    "bos_token_id",
-    "eos_token_id",
-    "mscale",
-    "mscale_all_dim",
-)
-
 
 @dataclass(frozen=True)
 class Yarn:
-    """YaRN's stretching of the rotary frequencies, for contexts longer than the original."""
+    """YaRN, which stretches the rotary frequencies for contexts longer than the original."""
 
-    factor: float
-    original_max_position_embeddings: int
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
-    attention_factor: float | None = None
+    factor: float = option(MISSING, above=0)
+    original_max_position_embeddings: int = size(MISSING)
+    beta_fast: float = option(32.0, above=0, null=32.0)
+    beta_slow: float = option(1.0, above=0, null=1.0)
+    mscale: float | None = option(None, least=0)
+    mscale_all_dim: float | None = option(None, least=0)
+    attention_factor: float | None = option(None, above=0)
     truncate: bool = True
 
     def __post_init__(self) -> None:
-        _check_fields(self)
+        check_fields(self)
 
 
 @dataclass(frozen=True)
 class Config:
-    """The default sizes are those of the `tiny` preset, which trains on a laptop's CPU."""
+    """A model's architecture. The default sizes are those of the `tiny` preset.
 
-    vocab_size: int = 256
-    hidden_size: int = 128
-    intermediate_size: int = 384
-    moe_intermediate_size: int = 64
-    num_hidden_layers: int = 4
-    num_nextn_predict_layers: int = 1
-    num_attention_heads: int = 4
-    first_k_dense_replace: int = 1
+    A field is declared by one line, here or in a dataclass subclass. Checking, `override`, saving
+    and loading all follow from that line. New fields go last, since positions are public.
+    """
 
-    n_routed_experts: int = 16
-    n_shared_experts: int = 1
-    num_experts_per_tok: int = 4
-    n_group: int = 4
-    topk_group: int = 2
-    topk_method: str = "noaux_tc"
-    scoring_func: str = "sigmoid"
-    norm_topk_prob: bool = True
-    routed_scaling_factor: float = 2.5
-    aux_loss_alpha: float = 1e-4
+    vocab_size: int = size(256)
+    hidden_size: int = size(128)
+    intermediate_size: int = size(384)
+    moe_intermediate_size: int = size(64)
+    num_hidden_layers: int = size(4, most=4096)
+    num_nextn_predict_layers: int = size(1, least=0, most=64, null=0)
+    num_attention_heads: int = size(4)
+    first_k_dense_replace: int = size(1, least=0, null=0)
 
-    q_lora_rank: int | None = 64
-    kv_lora_rank: int = 32
-    qk_nope_head_dim: int = 32
-    qk_rope_head_dim: int = 16
-    v_head_dim: int = 32
-    rope_theta: float = 10000.0
-    rope_interleave: bool = True
+    n_routed_experts: int = size(16, most=65536)
+    n_shared_experts: int = size(1, least=0, null=0)
+    num_experts_per_tok: int = size(4)
+    n_group: int = size(4, null=1)
+    topk_group: int = size(2, null=1)
+    topk_method: str = option("noaux_tc", choices=("noaux_tc", "group_limited_greedy", "greedy"))
+    scoring_func: str = option("sigmoid", choices=("sigmoid", "softmax"))
+    norm_topk_prob: bool = option(True, null=False)
+    routed_scaling_factor: float = option(2.5, above=0)
+    aux_loss_alpha: float = option(1e-4, least=0, null=1e-4)
+
+    q_lora_rank: int | None = size(64, least=0)
+    kv_lora_rank: int = size(32)
+    qk_nope_head_dim: int = size(32)
+    qk_rope_head_dim: int = size(16)
+    v_head_dim: int = size(32)
+    rope_theta: float = option(10000.0, above=1)
+    rope_interleave: bool = option(True, null=False)
     rope_scaling: Yarn | None = None
-    max_position_embeddings: int = 4096
+    max_position_embeddings: int = size(4096)
 
-    rms_norm_eps: float = 1e-6
-    initializer_range: float = 0.02
+    rms_norm_eps: float = option(1e-6, above=0)
+    initializer_range: float = option(0.02, above=0)
     tie_word_embeddings: bool = False
-    bos_token_id: int | None = None
+    bos_token_id: int | None = size(None, least=0)
     eos_token_id: int | tuple[int, ...] | None = None
-    # The fields of a config.json that do not bear on the logits, kept for saving.
+    # The fields of a config.json that this class does not declare. They are saved again.
     extra: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        _check_fields(self)
+        check_fields(self)
         object.__setattr__(self, "q_lora_rank", self.q_lora_rank or None)
         object.__setattr__(self, "eos_token_id", _end_tokens(self.eos_token_id))
         object.__setattr__(self, "rope_scaling", _yarn(self))
         if self.qk_rope_head_dim % 2:
-            raise UsageError(f"qk_rope_head_dim={self.qk_rope_head_dim} must be even: pairs turn.")
-        if self.rope_theta <= 1:
-            raise UsageError(f"rope_theta={self.rope_theta} must be above 1; 10000 is usual.")
+            cause = "must be even, because RoPE rotates pairs of elements."
+            raise UsageError(f"qk_rope_head_dim={self.qk_rope_head_dim} {cause}")
         _check_routing(self)
 
     @property
     def padding_row(self) -> int | None:
         """The row of the embedding that gets no gradient, as in transformers."""
-        pad, size = self.extra.get("pad_token_id"), self.vocab_size
-        return pad % size if type(pad) is int and -size <= pad < size else None
+        pad, rows = self.extra.get("pad_token_id"), self.vocab_size
+        return pad % rows if type(pad) is int and -rows <= pad < rows else None
 
     @classmethod
     def load(cls, source: str | Path) -> Self:
-        """A preset, a config.json, or a folder or hub repository that holds one."""
+        """Loads a preset, a config.json, or a folder or hub repository that holds one."""
         if isinstance(source, str) and source.lower() in PRESETS:
             return cls(**PRESETS[source.lower()])
         path = locate(source, ["config.json"], PRESETS)
@@ -140,10 +113,10 @@ class Config:
 
     @classmethod
     def from_dict(cls, document: Mapping[str, Any]) -> Self:
-        """From a parsed config.json. Missing fields take the defaults of its `model_type`."""
+        """Reads a parsed config.json. Missing fields take the defaults of its `model_type`."""
         if not isinstance(document, Mapping):
             raise UsageError(f"a config must be a JSON object, not {brief(document)}.")
-        return cls(**config_json.from_json(document))
+        return cls(**config_json.from_json(document, rules_of(cls)))
 
     def to_dict(self) -> dict[str, Any]:
         """A config.json, for the class of transformers that computes the same model."""
@@ -153,30 +126,30 @@ class Config:
         """A copy with each `KEY=VALUE` applied. `rope_scaling.KEY` reaches into YaRN."""
         changes: dict[str, Any] = {}
         for setting in settings:
-            key, value = parse_setting(setting)
+            key, value = parse_setting(setting, type(self))
             if key.startswith("rope_scaling."):
                 yarn = changes.get("rope_scaling", asdict(self)["rope_scaling"])
                 yarn = yarn if isinstance(yarn, dict) else {}
                 changes["rope_scaling"] = yarn | {key.removeprefix("rope_scaling."): value}
-            elif key not in config_json.FIXED:
+            elif key in rules_of(type(self)):
                 changes[key] = value
         return replace(self, **changes)
 
 
-def parse_setting(setting: str) -> tuple[str, Any]:
+def parse_setting(setting: str, cls: type[Config] = Config) -> tuple[str, Any]:
     """The key and value of `KEY=VALUE`, checked as far as they can be without the other fields."""
     key, equals, text = (part.strip() for part in setting.partition("="))
     if not equals:
         raise UsageError(f"--set takes KEY=VALUE, as in num_hidden_layers=4, not {brief(setting)}.")
-    value = _parse_value(text)
+    value, known = _parse_value(text), rules_of(cls)
+    if rule := known.get(key):
+        numeric_name = rule.kind is str and not isinstance(value, str | None)
+        return key, rule.checked(text if numeric_name else value)
     config_json.refuse_unimplemented({key: value})
-    known = {spec.name: spec for spec in fields(Config) if spec.name != "extra"}
-    if key in known:
-        return key, _checked(known[key], value)
     if key.startswith("rope_scaling."):
         name = key.removeprefix("rope_scaling.")
         if name not in ("type", "rope_type") and value is not None:
-            _checked(_yarn_field(name), value)
+            _yarn_rule(name).checked(value)
     elif key not in config_json.FIXED:
         hint = suggestion(key.lower(), known) or f" The fields are {', '.join(known)}."
         raise UsageError(f"--set: {brief(key)} is not a field of the config.{hint}")
@@ -195,46 +168,11 @@ def _parse_value(text: str) -> Any:
     return text
 
 
-def _check_fields(record: Config | Yarn) -> None:
-    for spec in fields(record):
-        object.__setattr__(record, spec.name, _checked(spec, getattr(record, spec.name)))
-
-
-def _checked(spec: Field, value: Any) -> Any:
-    """Holds a plain field's value to its annotation, and gives it exactly that type."""
-    name = spec.name
-    if value is None:
-        value = _NULL_MEANS.get(name)
-    if spec.type is bool and not isinstance(value, bool):
-        raise UsageError(f"{name} must be true or false, not {brief(value)}.")
-    if spec.type is str and value not in _CHOICES[name]:
-        raise UsageError(
-            f"{name} must be one of {', '.join(_CHOICES[name])}, not {brief(value)}."
-            + suggestion(str(value).lower(), _CHOICES[name])
-        )
-    for kind in (int, float):
-        if spec.type is kind or (spec.type == kind | None and value is not None):
-            return _number(name, value, kind)
-    return value
-
-
-def _number(name: str, value: Any, kind: type) -> Any:
-    zero = name in _MAY_BE_ZERO
-    limit = _LIMITS.get(name, MAX_SIZE if kind is int else 1e30)
-    real = isinstance(value, Real) and not isinstance(value, bool)
-    if real and (0 < value <= limit or (zero and value == 0)) and kind(value) == value:
-        return kind(value)
-    if kind is int:
-        wanted = f"a whole number from {0 if zero else 1} to {limit:,}"
-    else:
-        wanted = "a finite number, 0 or above" if zero else "a finite number above 0"
-    raise UsageError(f"{name} must be {wanted}, not {brief(value)}.")
-
-
 def _end_tokens(value: Any) -> int | tuple[int, ...] | None:
+    rule = Rule("eos_token_id", int, least=0, most=MAX_SIZE)
     if isinstance(value, list | tuple):
-        return tuple(_number("eos_token_id", token, int) for token in value) or None
-    return None if value is None else _number("eos_token_id", value, int)
+        return tuple(map(rule.checked, value)) or None
+    return None if value is None else rule.checked(value)
 
 
 def _yarn(config: Config) -> Yarn | None:
@@ -250,9 +188,9 @@ def _yarn(config: Config) -> Yarn | None:
     if kind not in ("yarn", "deepseek_yarn"):  # The second is how vLLM writes it.
         raise UsageError(f"rope_scaling of type {brief(kind)} is not supported. Only yarn is.")
     for key in given:
-        _yarn_field(key)
+        _yarn_rule(key)
     name = "original_max_position_embeddings"
-    given[name] = _number(name, given.get(name, config.max_position_embeddings), int)
+    given[name] = _yarn_rule(name).checked(given.get(name, config.max_position_embeddings))
     if "factor" not in given:
         raise UsageError("rope_scaling needs a factor: how many times longer the context becomes.")
     if given["factor"] is None:
@@ -260,8 +198,8 @@ def _yarn(config: Config) -> Yarn | None:
     return Yarn(**given)
 
 
-def _yarn_field(name: str) -> Field:
-    known = {spec.name: spec for spec in fields(Yarn)}
+def _yarn_rule(name: str) -> Rule:
+    known = rules_of(Yarn)
     if name not in known:
         raise UsageError(f"rope_scaling has no field {brief(name)}.{suggestion(name, known)}")
     return known[name]

@@ -1,7 +1,7 @@
 """Translates between the fields of `Config` and config.json, in both of its spellings."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -9,8 +9,8 @@ from dsv3.config.presets import DEEPSEEK_V2_LITE, DEEPSEEK_V3
 from dsv3.errors import UsageError, suggestion
 from dsv3.files import brief
 
-# For mathematics that no class of transformers computes. Its Auto classes refuse this type, where
-# they would run either of their own types and ignore the fields that differ.
+# The type for a model that no class of transformers computes. Its Auto classes refuse this type.
+# Under one of their own types they would run the model and ignore the fields that differ.
 OWN_MODEL_TYPE = "dsv3"
 
 # What a file means by leaving a field out, as in the configuration classes of transformers.
@@ -59,24 +59,26 @@ FIXED = {
 _DERIVED = ("model_type", "architectures", "head_dim", "qk_head_dim", "transformers_version")
 
 
-def from_json(document: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `Config` for a parsed config.json."""
+def from_json(document: Mapping[str, Any], declared: Collection[str]) -> dict[str, Any]:
+    """The arguments for a config class with the fields `declared`, from a parsed config.json.
+
+    An absent field takes the default of the file's `model_type`, or else that of the class.
+    """
     given = dict(document)
-    refuse_unimplemented(given)
+    refuse_unimplemented({name: value for name, value in given.items() if name not in declared})
     model_type = _model_type(given)
-    defaults = _DEFAULTS[model_type]
     for alias, name in _ALIASES.items():
         if alias in given and given.setdefault(name, given[alias]) != given.pop(alias):
             raise UsageError(f"{alias} and {name} mean the same, but differ. Keep one.")
     _read_rope(given)
     kv_heads = given.pop("num_key_value_heads", None)
-    extra = {k: v for k, v in given.items() if k not in defaults and k not in _DERIVED}
-    _refuse_misspelt(extra, missing=[name for name in defaults if name not in given])
-    fields = {name: given.get(name, default) for name, default in defaults.items()}
+    extra = {k: v for k, v in given.items() if k not in declared and k not in _DERIVED}
+    _refuse_misspelt(extra, missing=[name for name in declared if name not in given])
+    fields = _DEFAULTS[model_type] | {k: v for k, v in given.items() if k in declared}
     if kv_heads not in (None, fields["num_attention_heads"]):
         raise UsageError(
-            f"num_key_value_heads={brief(kv_heads)} is not supported: latent attention has a key "
-            "for every head. Set it to num_attention_heads."
+            f"num_key_value_heads={brief(kv_heads)} is not supported: latent attention (MLA) has "
+            "a key for every head. Set it to num_attention_heads."
         )
     normalised_v2 = model_type == "deepseek_v2" and fields["norm_topk_prob"]
     if normalised_v2 and fields["routed_scaling_factor"] != 1:
@@ -166,7 +168,7 @@ def _read_rope(given: dict[str, Any]) -> None:
 
 
 def _refuse_misspelt(extra: dict[str, Any], missing: list[str]) -> None:
-    """An unknown field is kept, unless it is so like an absent one that it must be a slip."""
+    """An unknown field is kept, unless it looks like a misspelling of an absent one."""
     for name in extra:
         for meant in get_close_matches(name.strip().lower(), missing, n=1, cutoff=0.9):
             raise UsageError(f"{brief(name)} is not a field. Did you mean {meant}?")
