@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dsv3.fp8.backend import Fp8Backend
 from dsv3.model.layers import Linear
 from dsv3.model.moe import Experts
+from dsv3.model.roles import Role
 from dsv3.parallel.shards import SCALE, offset_of
 from dsv3.torch_private import local
 from dsv3_kernels.fp8.formats import E4M3, TILE, tiles
@@ -68,6 +69,8 @@ class HeldLinear(_Held, Linear):
 
 
 class HeldExperts(_Held, Experts):
+    roles = Experts.roles | {name + SCALE: Role(expert=True) for name in Experts.roles}
+
     def forward(self, x: Tensor, weights: Tensor, experts: Tensor, pairs: int | None) -> Tensor:
         parts = self.parts("gate_proj", 1), self.parts("up_proj", 1), self.parts("down_proj", 2)
         first, *rest = (

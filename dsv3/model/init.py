@@ -19,12 +19,13 @@ def init_weights(
     std: float,
     shape: Sequence[int] | None = None,
     offset: Sequence[int] | None = None,
+    init: str | None = "normal",
 ) -> None:
     """Fill `part`: the whole tensor, or the box at `offset` in a tensor of `shape`."""
-    if part.is_meta or not part.numel():
+    if part.is_meta or not part.numel() or not init:
         return
-    if part.ndim == 1:
-        part.fill_(0 if name.endswith("bias") else 1)
+    if init != "normal":
+        part.fill_({"zeros": 0, "ones": 1}[init])
         return
     index = torch.zeros((), dtype=torch.int64, device=part.device)
     shape, offset = shape or part.shape, offset or [0] * part.ndim

@@ -4,21 +4,30 @@ import torch
 from torch import Tensor, nn
 
 from dsv3.backends import Backend
+from dsv3.model.roles import GAIN, MATRIX
+
+
+class Embedding(nn.Embedding):
+    roles = {"weight": MATRIX}
 
 
 class Linear(nn.Linear):
+    roles = {"weight": MATRIX}
+
     def __init__(self, inputs: int, outputs: int, backend: Backend) -> None:
         super().__init__(inputs, outputs, bias=False)
         self.backend = backend
 
     def reset_parameters(self) -> None:
-        """The whole model is filled at once, by `first_weights`."""
+        """The whole model is filled at once, by `init_weights`."""
 
     def forward(self, x: Tensor) -> Tensor:
         return self.backend.linear(x, self.weight)
 
 
 class RMSNorm(nn.Module):
+    roles = {"weight": GAIN}
+
     def __init__(self, width: int, eps: float, backend: Backend) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dsv3.backends import Backend
 from dsv3.config import Config
 from dsv3.model.layers import MLP
+from dsv3.model.roles import EXPERT_STACK
 from dsv3.model.router import Router, Routing
 
 
@@ -34,6 +35,8 @@ class Dispatcher:
 
 class Experts(nn.Module):
     """E SwiGLU MLPs, stacked. A token's result is the weighted sum over its chosen ones."""
+
+    roles = dict.fromkeys(["gate_proj", "up_proj", "down_proj"], EXPERT_STACK)
 
     def __init__(self, config: Config, backend: Backend) -> None:
         super().__init__()

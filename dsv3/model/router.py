@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dsv3.backends import Backend
 from dsv3.config import Config
+from dsv3.model.roles import BIAS, MATRIX
 
 
 class Routing(NamedTuple):
@@ -17,6 +18,7 @@ class Routing(NamedTuple):
 
 
 class Router(nn.Module):
+    roles = {"weight": MATRIX, "e_score_correction_bias": BIAS}
     e_score_correction_bias: Tensor | None  # b in (16)
 
     def __init__(self, config: Config, backend: Backend) -> None:

@@ -7,7 +7,8 @@ from dsv3.backends import Backend, get_backend
 from dsv3.config import Config
 from dsv3.model.block import Block, PredictionBlock
 from dsv3.model.init import init_weights
-from dsv3.model.layers import Linear, RMSNorm
+from dsv3.model.layers import Embedding, Linear, RMSNorm
+from dsv3.model.roles import roles_of
 from dsv3.model.rope import rotary_at
 from dsv3.model.router import Router
 
@@ -18,7 +19,7 @@ class Decoder(nn.Module):
     def __init__(self, config: Config, backend: Backend) -> None:
         super().__init__()
         table = torch.empty(config.vocab_size, config.hidden_size)
-        self.embed_tokens = nn.Embedding.from_pretrained(table, False, config.padding_row)
+        self.embed_tokens = Embedding.from_pretrained(table, False, config.padding_row)
         self.layers = nn.ModuleDict()  # So that a pipeline stage can drop layers and keep names.
         for index in range(config.num_hidden_layers + config.num_nextn_predict_layers):
             kind = Block if index < config.num_hidden_layers else PredictionBlock
@@ -42,8 +43,9 @@ class DeepseekV3(nn.Module):
         if config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
         self.seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        roles = roles_of(self)
         for name, tensor in (*self.named_parameters(), *self.named_buffers()):
-            init_weights(name, tensor, self.seed, config.initializer_range)
+            init_weights(name, tensor, self.seed, config.initializer_range, init=roles[name].init)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """int64 [B, S] -> the next token's logits [B, S, V]."""

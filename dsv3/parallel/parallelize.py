@@ -8,6 +8,7 @@ import torch.distributed as dist
 from dsv3.errors import UsageError
 from dsv3.fp8.linears import holds_fp8
 from dsv3.model.init import init_weights
+from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel import launch
 from dsv3.parallel.compiled import compile_blocks
@@ -90,8 +91,9 @@ def allocate(model: DeepseekV3, device: torch.device) -> None:
 
 
 def fill_fresh(model: DeepseekV3) -> None:
+    roles, std = roles_of(model), model.config.initializer_range
     for name, tensor, shape, offset, _ in local_shards(model):
-        init_weights(name, tensor, model.seed, model.config.initializer_range, shape, offset)
+        init_weights(name, tensor, model.seed, std, shape, offset, roles[name].init)
 
 
 def _tie(model: DeepseekV3) -> None:

@@ -16,6 +16,7 @@ import torch
 from dsv3.checkpoint.hf.names import layer_of
 from dsv3.config import Config
 from dsv3.generation.cache import cache_shape
+from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
 from dsv3.optim.buckets import Master
 from dsv3.parallel.pipeline.stages import Stage, plan_stages
@@ -42,11 +43,11 @@ def meta_model(config: Config) -> DeepseekV3:
 
 def count_parameters(model: DeepseekV3) -> dict[str, int]:
     """As the publishers count them: without the prediction modules and the routing bias."""
-    config, total, routed = model.config, 0, 0
+    config, roles, total, routed = model.config, roles_of(model), 0, 0
     for name, p in model.named_parameters():
         if (layer_of(name) or 0) < config.num_hidden_layers:
             total += p.numel()
-            routed += p.numel() * (".experts." in name)
+            routed += p.numel() * roles[name].expert
     idle = routed - routed // config.n_routed_experts * config.num_experts_per_tok
     return {"total_parameters": total, "active_parameters": total - idle}
 
@@ -120,12 +121,12 @@ def _static(
     model: DeepseekV3, masters: list[Master], gradients: list[Any], fp8_copies: dict[str, Any]
 ) -> Counter:
     static: Counter[tuple[int, str, str]] = Counter()
-    tail, counted = model.config.num_hidden_layers, set()
+    tail, roles, counted = model.config.num_hidden_layers, roles_of(model), set()
 
     def add(name: str, what: str, size: int) -> None:
         layer = layer_of(name)
         layer = (-1 if "embed_tokens" in name else tail) if layer is None else min(layer, tail)
-        static[layer, what, "expert" if ".experts." in name else "dense"] += size
+        static[layer, what, "expert" if roles[name].expert else "dense"] += size
 
     held = [(name, "parameters", buffer) for name, buffer in model.named_buffers()]
     held += [(f"{name}.", "parameters", t) for name, c in fp8_copies.items() for t in tensors_in(c)]

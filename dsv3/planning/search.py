@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from dsv3.config import Config
 from dsv3.errors import UsageError
+from dsv3.model.roles import roles_of
 from dsv3.parallel.layout import RECOMPUTE, SCHEDULES, Layout
 from dsv3.parallel.pipeline.stages import Stage, plan_stages
 from dsv3.planning.cost import Profile, static_bytes
@@ -78,7 +79,8 @@ class Search:
         self.profiles: dict[Any, Profile] = {}
         self.least_peak = float("inf")  # Of those that were too large, roughly.
         self.stages: Callable[[Layout], list[Stage]] = cache(lambda x: plan_stages(self.model, x))
-        named = [(".experts." in name, p.numel()) for name, p in self.model.named_parameters()]
+        roles = roles_of(self.model)
+        named = [(roles[name].expert, p.numel()) for name, p in self.model.named_parameters()]
         self.dense, self.routed = (sum(n for e, n in named if e == kind) for kind in (False, True))
 
     def fastest(self, candidates: Iterable[Job]) -> Iterator[Found]:

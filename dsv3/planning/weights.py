@@ -72,13 +72,15 @@ class Weights:
     def add(self, prefix: str, module: nn.Module) -> None:
         """Call again as the module runs: ZeRO-3 gathers its weights then."""
         copies = iter(getattr(vars(module).get("backend"), "copies", ()))  # In FP8.
+        expert = any(role.expert for role in getattr(module, "roles", {}).values())
         for name, p in module.named_parameters(prefix, recurse=False):
-            shard, gradient = local(p), getattr(module, name.rpartition(".")[2]).grad
+            used = getattr(module, name.rpartition(".")[2])
+            shard, gradient = local(p), used.grad if used.is_leaf else p.grad
             for tensor in (shard,) if gradient is None else (shard, local(gradient)):
                 self.buffers.setdefault(tensor.untyped_storage(), set()).add(name)
             if p.ndim > 1:
                 first = offset_of(p)[0] if p.ndim == 3 else 0
-                weight = Weight(name.removesuffix(".weight"), self._splits(name, p), first)
+                weight = Weight(name.removesuffix(".weight"), self._splits(name, p, expert), first)
                 for tensor in shard, *next(copies, ())[::2]:
                     self.alias(tensor, weight)
 
@@ -102,9 +104,9 @@ class Weights:
         """The parameters whose values or gradients lie in the same buffer."""
         return self.buffers.get(tensor.untyped_storage(), set())
 
-    def _splits(self, name: str, p: Tensor) -> tuple[Split, ...]:
+    def _splits(self, name: str, p: Tensor, expert: bool) -> tuple[Split, ...]:
         splits, sp = [], self.parallel is not None and self.parallel.layout.sp
-        if self.parallel and p.ndim == 3:
+        if self.parallel and expert:
             splits.append(Split("edp", self.parallel.mesh["edp"].size, tokens="others"))
         elif self.parallel:
             # Under `cp`, each rank makes the keys of as much of the sequence as it attends to.

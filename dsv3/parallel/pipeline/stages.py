@@ -5,6 +5,7 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.layout import Layout
 
@@ -66,9 +67,13 @@ def _costs(model: DeepseekV3) -> tuple[list[float], float]:
     """The weights that a token is multiplied by: in each layer, and after the last."""
     config = model.config
     used = config.num_experts_per_tok / config.n_routed_experts
+    roles = roles_of(model)
     blocks = [
-        sum(p.numel() * (used if ".experts." in name else 1) for name, p in b.named_parameters())
-        for b in model.model.layers.values()
+        sum(
+            p.numel() * (used if roles[name].expert else 1)
+            for name, p in block.named_parameters(at)
+        )
+        for at, block in ((f"model.layers.{i}", b) for i, b in model.model.layers.items())
     ]
-    heads = model.lm_head.weight.numel() * (1 + config.num_nextn_predict_layers)
+    heads = config.vocab_size * config.hidden_size * (1 + config.num_nextn_predict_layers)
     return blocks[: config.num_hidden_layers], heads + sum(blocks[config.num_hidden_layers :])
