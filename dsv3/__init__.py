@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from dsv3.checkpoint.hf.pretrained import save_pretrained as save_pretrained
     from dsv3.config import Config as Config
     from dsv3.generation.api import generate as generate
+    from dsv3.model.context import AuxiliaryLoss as AuxiliaryLoss
+    from dsv3.model.roles import Role as Role
     from dsv3.model.transformer import DeepseekV3 as DeepseekV3
     from dsv3.parallel.layout import Layout as Layout
     from dsv3.parallel.parallelize import parallelize as parallelize
@@ -18,9 +20,11 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `dsv3 --help` doesn't wait for torch.
 _EXPORTS = {
+    "AuxiliaryLoss": "dsv3.model.context",
     "Config": "dsv3.config",
     "DeepseekV3": "dsv3.model.transformer",
     "Layout": "dsv3.parallel.layout",
+    "Role": "dsv3.model.roles",
     "Trainer": "dsv3.training.trainer",
     "generate": "dsv3.generation.api",
     "load_pretrained": "dsv3.checkpoint.hf.pretrained",

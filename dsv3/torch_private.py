@@ -227,6 +227,15 @@ def count_hooks(modules: list[torch.nn.Module]) -> int:
     return sum(len(getattr(module, kind)) for module in modules for kind in kinds)
 
 
+def forward_hooks(module: torch.nn.Module) -> list[Callable]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def apply_to_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], Any]) -> None:
+    """Replace each parameter and buffer, as `module.to` does."""
+    module._apply(change)
+
+
 def many_graphs() -> Any:
     """A context in which one function may be compiled for more than eight kinds of arguments."""
     return torch._dynamo.config.patch(recompile_limit=256)

@@ -16,12 +16,15 @@ from dsv3.errors import UsageError
 from dsv3.generation.cache import absorbed_core, cache_shape, prefill_core
 from dsv3.generation.sampling import Sampling
 from dsv3.model.attention import Core
+from dsv3.model.context import Context
 from dsv3.model.rope import Rotary, rotary_at
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.capacity import require_room
+from dsv3.parallel.forward import call_model, is_customised
 from dsv3.parallel.layout import Layout
+from dsv3.parallel.mesh import Axis
 from dsv3.parallel.state import compute_dtype, parallel_of
-from dsv3.parallel.tensor.plan import whole_vocabulary
+from dsv3.parallel.tensor.vocabulary import whole_vocabulary
 
 CHUNK = 2048
 GREEDY = Sampling()
@@ -66,6 +69,24 @@ def check_supported(config: Config, layout: Layout, speculate: bool = False) -> 
         )
 
 
+class Cached(Context):
+    """A call that reads and extends the KV cache. With `at` [B, 1], it gives only those logits."""
+
+    def __init__(
+        self, model: DeepseekV3, rotary: Rotary, core: Callable[[int], Core], tp: Axis
+    ) -> None:
+        super().__init__(model, rotary)
+        self.cores, self.tp = core, tp
+        self.at: Tensor | None = None
+
+    def core(self, index: int) -> Core:
+        return self.cores(index)
+
+    def output(self, h: Tensor) -> Tensor:
+        logits = self.model.head(h if self.at is None else _at(h, self.at))
+        return whole_vocabulary(logits, self.model.config.vocab_size, self.tp)
+
+
 class Batch:
     """Each sequence starts at position 0 of its row of the cache, and grows at its own pace.
 
@@ -85,8 +106,7 @@ class Batch:
         config, parallel = model.config, parallel_of(model)
         check_supported(config, parallel.layout, speculate)
         self.model, self.sampling, self.tp = model, sampling, parallel.mesh["tp"]
-        self.blocks = list(model.model.layers.values())[: config.num_hidden_layers]
-        self.drafter = model.model.layers[str(len(self.blocks))] if speculate else None
+        self.drafter = config.num_hidden_layers if speculate else None  # The MTP module's layer.
 
         device, dtype = next(model.parameters()).device, compute_dtype(model)
         longest = max(map(len, prompts))
@@ -113,14 +133,15 @@ class Batch:
         def core(layer: int) -> Core:
             return partial(prefill_core, self.cache[layer, rows], start)
 
-        h = self._hidden(self.prompts[rows, start:stop], rotary, core)
-        new = self._pick(_at(h, last - start), last, rows)
+        context = Cached(self.model, rotary, core, self.tp)
+        logits = self._logits(self.prompts[rows, start:stop], context, last - start)
+        new = self.sampling.pick(logits, self.keys[rows], last)
         if self.drafter is not None:
             known = self.prompts[rows, start + 1 : stop + 1]
             places = torch.arange(start + 1, stop + 1, device=known.device)
             following = known.where(places < self.lengths[rows, None], new)
-            h, _ = self.drafter(h, self._embed(following), rotary, core(-1))
-            new = torch.cat([new, self._pick(_at(h, last - start), last + 1, rows)], 1)
+            logits = self._draft_logits(following, context, last - start)
+            new = torch.cat([new, self.sampling.pick(logits, self.keys[rows], last + 1)], 1)
         self.pending[rows] = new
 
     def step(self, reach: int | None = None) -> Tensor:
@@ -135,15 +156,15 @@ class Batch:
         def core(layer: int) -> Core:
             return partial(absorbed_core, self.cache[layer], positions, reach)
 
-        h = self._hidden(self.pending, rotary, core)
-        new = self._pick(h, positions)
+        context = Cached(self.model, rotary, core, self.tp)
+        new = self.sampling.pick(self._logits(self.pending, context), self.keys, positions)
         if self.drafter is None:
             self._advance(new, 1)
             return new
         # What a wrong draft leaves in the cache, the next step overwrites before reading it.
         right = (new[:, :1] == self.pending[:, 1:]).long()
-        h, _ = self.drafter(h, self._embed(new), rotary, core(-1))
-        draft = self._pick(_at(h, right), positions.gather(1, right) + 1)
+        logits = self._draft_logits(new, context, right)
+        draft = self.sampling.pick(logits, self.keys, positions.gather(1, right) + 1)
         self._advance(torch.cat([new.gather(1, right), draft], 1), 1 + right)
         return torch.cat([new, right], 1)
 
@@ -152,19 +173,18 @@ class Batch:
         self.pending.copy_(pending)
         self.positions.add_(count).clamp_(max=self.limits)
 
-    def _embed(self, tokens: Tensor) -> Tensor:
-        return self.model.model.embed_tokens(tokens.clamp(min=0))  # -1 reports NaN logits.
+    def _logits(self, tokens: Tensor, context: Cached, at: Tensor | None = None) -> Tensor:
+        """A user's forward or hook gets the logits of every position, as in a plain call."""
+        whole = at is not None and is_customised(self.model, DeepseekV3)
+        context.at = None if whole else at
+        logits = call_model(self.model, tokens.clamp(min=0), context)  # -1 reports NaN logits.
+        return _at(logits, at) if whole and at is not None else logits
 
-    def _hidden(self, tokens: Tensor, rotary: Rotary, core: Callable[[int], Core]) -> Tensor:
-        h = self._embed(tokens)
-        for layer, block in enumerate(self.blocks):
-            h, _ = block(h, rotary, core(layer))
-        return self.model.model.norm(h)
-
-    def _pick(self, h: Tensor, positions: Tensor, rows: slice = slice(None)) -> Tensor:
-        logits = self.model.lm_head(self.model.fan_out(h))
-        logits = whole_vocabulary(logits, self.model.config.vocab_size, self.tp)
-        return self.sampling.pick(logits, self.keys[rows], positions)
+    def _draft_logits(self, following: Tensor, context: Cached, at: Tensor) -> Tensor:
+        assert self.drafter is not None and context.hidden is not None
+        h = self.model.model.predict(self.drafter, context.hidden, following.clamp(min=0), context)
+        context.at = at
+        return context.output(h)
 
 
 def _at(h: Tensor, index: Tensor) -> Tensor:

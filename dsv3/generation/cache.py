@@ -4,12 +4,16 @@ A token leaves C+R values in each layer, 576 in V3, where its keys and values wo
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dsv3.config import Config
 from dsv3.fp8.weights import HeldLinear
 from dsv3.model.attention import Attention
+from dsv3.model.layers import Linear
+from dsv3.parallel.forward import is_customised
 from dsv3.torch_private import local
+from dsv3_kernels.twins.decode import without_cudnn
 
 
 def cache_shape(
@@ -46,6 +50,8 @@ def absorbed_core(
     """
     entries = torch.cat([latent, k_rope], -1).type_as(cache)
     cache.scatter_(1, positions[..., None].expand_as(entries), entries)
+    if is_customised(attention.kv_b_proj, Linear, HeldLinear):
+        return _through_the_module(cache[:, :reach], positions, attention, q)
     to_keys, to_values = up_projections(attention)
     q_plain, q_rope = q.split([to_keys.shape[1], k_rope.shape[-1]], -1)
     q = torch.cat([_by_head(q_plain, to_keys), q_rope], -1).type_as(cache)
@@ -53,6 +59,20 @@ def absorbed_core(
         q, cache[:, :reach], positions, latent.shape[-1], attention.scale
     )
     return _by_head(mixed, to_values.mT)
+
+
+def _through_the_module(
+    cache: Tensor, positions: Tensor, attention: Attention, q: Tensor
+) -> Tensor:
+    """A user's `kv_b_proj` has no one matrix to absorb, so each step makes the keys again."""
+    config = attention.config
+    k, v = attention.up_project(
+        *cache.type_as(q).split([config.kv_lora_rank, config.qk_rope_head_dim], -1)
+    )
+    seen = torch.arange(cache.shape[1], device=q.device) <= positions[:, None, :, None]
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    with without_cudnn(q):
+        return F.scaled_dot_product_attention(q, k, v, seen, scale=attention.scale).transpose(1, 2)
 
 
 def up_projections(attention: Attention) -> tuple[Tensor, Tensor]:

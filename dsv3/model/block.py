@@ -28,7 +28,7 @@ class Block(nn.Module):
         """The routing is returned, never stored: a call changes no state, so it can be redone."""
         h = h + self.self_attn(self.input_layernorm(h), rotary, core)
         out = self.mlp(self.post_attention_layernorm(h))
-        out, routing = out if isinstance(self.mlp, MoE) else (out, None)
+        out, routing = out if isinstance(out, tuple) else (out, None)
         return h + out, routing
 
 

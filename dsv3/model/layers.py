@@ -47,7 +47,12 @@ class MLP(nn.Module):
         self.down_proj = Linear(width, hidden, backend)
         self.backend = backend
 
+    def fan_out(self, x: Tensor) -> Tensor:
+        """Tensor parallelism replaces this."""
+        return x
+
     def forward(self, x: Tensor) -> Tensor:
+        x = self.fan_out(x)
         return self.down_proj(self.activation(self.gate_proj(x), self.up_proj(x)))
 
     def activation(self, gate: Tensor, up: Tensor) -> Tensor:

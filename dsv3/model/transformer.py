@@ -1,15 +1,18 @@
 """The whole model. Modules and weights are named as in the published checkpoints."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from dsv3.backends import Backend, get_backend
 from dsv3.config import Config
 from dsv3.model.block import Block, PredictionBlock
+from dsv3.model.context import Context, Stage
 from dsv3.model.init import init_weights
 from dsv3.model.layers import Embedding, Linear, RMSNorm
 from dsv3.model.roles import roles_of
-from dsv3.model.rope import rotary_at
 from dsv3.model.router import Router
 
 
@@ -26,6 +29,22 @@ class Decoder(nn.Module):
             self.layers[str(index)] = kind(config, index, backend)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, backend)
 
+    def forward(self, tokens: Tensor, context: Context) -> Tensor:
+        """int64 [B, S] -> the hidden state that the head reads [B, S, D]."""
+        return context.stages(partial(self._run_stage, context.inputs(tokens), context))
+
+    def _run_stage(
+        self, tokens: Tensor, context: Context, stage: Stage, h: Tensor | None
+    ) -> Tensor:
+        h = self.embed_tokens(tokens) if h is None else h
+        for index in stage.layers:
+            h = context.layer(index, self.layers[str(index)], h)
+        return self.norm(h) if stage.last else h
+
+    def predict(self, index: int, h: Tensor, following: Tensor, context: Context) -> Tensor:
+        """One depth of multi-token prediction (MTP), by the module that is layer `index`."""
+        return context.layer(index, self.layers[str(index)], h, self.embed_tokens(following))
+
 
 class DeepseekV3(nn.Module):
     """DeepSeek-V3 with fresh weights, which depend on `seed` alone.
@@ -39,6 +58,7 @@ class DeepseekV3(nn.Module):
         self.config, self.backend = config, get_backend(backend)
         self.model = Decoder(config, self.backend)
         self.fan_out = nn.Identity()
+        self.new_context: Callable[[DeepseekV3], Context] = Context
         self.lm_head = Linear(config.hidden_size, config.vocab_size, self.backend)
         if config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
@@ -47,13 +67,17 @@ class DeepseekV3(nn.Module):
         for name, tensor in (*self.named_parameters(), *self.named_buffers()):
             init_weights(name, tensor, self.seed, config.initializer_range, init=roles[name].init)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """int64 [B, S] -> the next token's logits [B, S, V]."""
-        rotary = rotary_at(torch.arange(tokens.shape[1], device=tokens.device)[None], self.config)
-        h = self.model.embed_tokens(tokens)
-        for index in range(self.config.num_hidden_layers):
-            h, _ = self.model.layers[str(index)](h, rotary)
-        return self.lm_head(self.fan_out(self.model.norm(h)))
+    def forward(self, tokens: Tensor, context: Context | None = None) -> Tensor:
+        """int64 [B, S] -> the next token's logits [B, S, V].
+
+        Training, evaluation and generation all call this, each with a `context` of its own.
+        """
+        context = context or self.new_context(self)
+        h = context.hidden = self.model(tokens, context)
+        return context.output(h)
+
+    def head(self, h: Tensor) -> Tensor:
+        return self.lm_head(self.fan_out(h))
 
     def routers(self) -> dict[int, Router]:
         """The router of each layer that has one, by the layer's index."""

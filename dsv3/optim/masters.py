@@ -38,7 +38,7 @@ class Masters:
         ]
         # Beside uneven shards, each `tp` rank sums a repeated gradient in another order.
         uneven = any(_cut_unevenly(m.parameter, parallel.layout.tp) for m in self.all)
-        self.drifting = [m for m in self.all if uneven and parallel.repeated(m.parameter)]
+        self.drifting = [m for m in self.all if uneven and parallel.repeated(m.name, m.parameter)]
 
     @property
     def pending(self) -> bool:
@@ -87,7 +87,11 @@ class BucketedMasters(Masters):
                 unit = name.split(".")[2] if name.startswith("model.layers.") else name
                 # Rounding depends on the place in a bucket, which uneven shards would shift by
                 # another amount on each `tp` rank. Then repeated weights would drift apart.
-                kind = "repeated" if parallel.repeated(p) else parallel.gradient_axis(name, p).name
+                kind = (
+                    "repeated"
+                    if parallel.repeated(name, p)
+                    else parallel.gradient_axis(name, p).name
+                )
                 groups[unit, kind][name] = p
         self.buckets = {key: Bucket(named, parallel, dtype) for key, named in groups.items()}
         model.to(dtype)

@@ -1,43 +1,121 @@
-"""A plain `model(tokens)` under any layout: this rank's sequences in, their whole logits out."""
+"""Calling the model under any layout: this rank's sequences in, their whole logits out."""
+
+import inspect
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from dsv3.errors import UsageError
+from dsv3.model.context import Context, RunStage
 from dsv3.model.rope import Rotary, rotary_at
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.collectives import Split
 from dsv3.parallel.context import all_positions, own_positions
 from dsv3.parallel.pipeline.schedules import relay
-from dsv3.parallel.pipeline.stages import Stage
 from dsv3.parallel.state import Parallel, compute_dtype
-from dsv3.parallel.tensor.plan import whole_vocabulary
+from dsv3.parallel.tensor.vocabulary import whole_vocabulary
+from dsv3.torch_private import forward_hooks, tree_leaves
 
 
-def whole_logits(model: DeepseekV3, parallel: Parallel, tokens: Tensor) -> Tensor:
-    mesh, config = parallel.mesh, model.config
-    own, rotary = own_part(tokens, parallel), own_rotary(tokens, model, parallel)
+class ShardedContext(Context):
+    """A plain `model(tokens)` on a sharded model."""
 
-    def run(stage: Stage, h: Tensor | None) -> Tensor:
-        h = model.model.embed_tokens(own) if h is None else h
-        for index in stage.layers:
-            h, _ = model.model.layers[str(index)](h, rotary)
-        if not stage.last:
-            return h
-        logits = model.lm_head(model.fan_out(model.model.norm(h)))
-        logits = whole_vocabulary(logits, config.vocab_size, mesh["tp"])
-        return all_positions(logits, Split(mesh["cp"]))[:, : tokens.shape[1]].contiguous()
+    def __init__(self, model: DeepseekV3, parallel: Parallel, rotary: Rotary | None = None) -> None:
+        super().__init__(model, rotary)
+        self.parallel = parallel
 
-    hidden = empty_hidden(own, model, parallel)
-    with torch.set_grad_enabled(torch.is_grad_enabled() and mesh["pp"].size == 1):
-        logits = relay(parallel, run, hidden)
-    if logits is None:
-        logits = hidden.new_empty(*tokens.shape, config.vocab_size)
-    if mesh["pp"].size > 1:
-        dist.broadcast(logits, mesh["pp"].ranks[parallel.stages[-1].rank], mesh["pp"].group)
-    if logits.requires_grad:  # Weight gradients are summed; this makes that DDP's average.
-        logits.register_hook(lambda grad: grad / mesh["dp"].size)
+    def inputs(self, tokens: Tensor) -> Tensor:
+        self.shape, self.own = tokens.shape, own_part(tokens, self.parallel)
+        self.rotary = own_rotary(tokens, self.model, self.parallel)
+        return self.own
+
+    def stages(self, run: RunStage) -> Tensor:
+        hidden = empty_hidden(self.own, self.model, self.parallel)
+        with self._gradients():
+            h = relay(self.parallel, run, hidden)
+        return hidden if h is None else h
+
+    def output(self, h: Tensor) -> Tensor:
+        pp, last = self.parallel.mesh["pp"], self.parallel.stages[-1].rank
+        if pp.index == last:
+            with self._gradients():
+                logits = self.whole_logits(h)
+        else:
+            logits = h.new_empty(*self.shape, self.model.config.vocab_size)
+        if pp.size > 1:
+            dist.broadcast(logits, pp.ranks[last], pp.group)
+        # Weight gradients are summed, and dividing makes that DDP's average. Where a user's code
+        # goes on from these logits, `_average` divides after it.
+        custom = is_customised(self.model, DeepseekV3)
+        factor = logit_copies(self.parallel) if custom else 1 / self.parallel.mesh["dp"].size
+        return scale_gradient(logits, factor)
+
+    def whole_logits(self, h: Tensor) -> Tensor:
+        mesh = self.parallel.mesh
+        logits = whole_vocabulary(self.model.head(h), self.model.config.vocab_size, mesh["tp"])
+        return all_positions(logits, Split(mesh["cp"]))[:, : self.shape[1]].contiguous()
+
+    def _gradients(self) -> Any:
+        """Outside a schedule, no gradient crosses a pipeline."""
+        return torch.set_grad_enabled(torch.is_grad_enabled() and self.parallel.layout.pp == 1)
+
+
+def use_sharded_context(model: DeepseekV3, parallel: Parallel) -> None:
+    model.new_context = partial(ShardedContext, parallel=parallel)
+    model.register_forward_hook(partial(_average, parallel, model.new_context))
+
+
+def _average(parallel: Parallel, plain: object, model: DeepseekV3, _: Any, result: Any) -> None:
+    if model.new_context is plain and is_customised(model, DeepseekV3):
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, Tensor):
+                scale_gradient(leaf, 1 / logit_copies(parallel) / parallel.mesh["dp"].size)
+
+
+def logit_copies(parallel: Parallel) -> int:
+    """How many ranks hold the same whole logits, and yet sum their weights' gradients.
+
+    A user's weight that acts on the logits must get only that share of its gradient from each.
+    """
+    return parallel.layout.cp * parallel.sequence_axis.size
+
+
+def scale_gradient(x: Tensor, factor: float) -> Tensor:
+    if x.requires_grad and factor != 1:
+        x.register_hook(lambda grad: grad * factor)
+    return x
+
+
+def is_customised(module: nn.Module, *plain: type[nn.Module]) -> bool:
+    """Whether a user's subclass, wrapper or hook may make it compute other than the plain kinds."""
+    if not any(type(module).forward is kind.forward for kind in plain):
+        return True
+    attached = module.forward, *forward_hooks(module)
+    homes = (getattr(getattr(f, "func", f), "__module__", None) or "" for f in attached)
+    return not all(home.startswith(("dsv3.", "torch.distributed.")) for home in homes)
+
+
+def call_model(model: DeepseekV3, tokens: Tensor, context: Context) -> Any:
+    """`model(tokens, context=context)`, also where a subclass doesn't take it or pass it on."""
+    if not is_customised(model, DeepseekV3):
+        return model(tokens, context=context)
+    taken = inspect.signature(model.forward).parameters
+    takes = "context" in taken or any(p.kind is p.VAR_KEYWORD for p in taken.values())
+    usual, model.new_context = model.new_context, lambda _: context
+    try:
+        logits = model(tokens, context=context) if takes else model(tokens)
+    finally:
+        model.new_context = usual
+    wanted = [*tokens.shape, model.config.vocab_size]
+    if context.hidden is None or not isinstance(logits, Tensor) or list(logits.shape) != wanted:
+        raise UsageError(
+            f"To train or generate, {type(model).__name__}.forward and its hooks must call "
+            f"DeepseekV3.forward, and return a tensor of logits, here {wanted}."
+        )
     return logits
 
 

@@ -1,14 +1,13 @@
 """ZeRO-3, by `fully_shard`: float32 shards, gathered for one layer at a time."""
 
 import warnings
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from dsv3.model.moe import Experts
@@ -24,7 +23,7 @@ def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
     policy = MixedPrecisionPolicy(parallel.dtype, torch.float32, cast_forward_inputs=False)
 
     def shard(module: nn.Module, over: DeviceMesh) -> None:
-        placement = partial(_placement, over.size())
+        placement = partial(_placement, over.size(), isinstance(module, Experts))
         unit: Any = fully_shard(
             module,
             mesh=over,
@@ -43,25 +42,20 @@ def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
                 shard(module, mesh.expert["edp"])
         shard(block, mesh.dense["dp_cp"])
     shard(model, mesh.dense["dp_cp"])  # The embedding, the final norm and the head.
-    vars(model)["_enter"] = partial(_enter, model)
-    register_fsdp_forward_method(model, "_enter")
+    model.register_forward_pre_hook(_sum_in_float32)
 
 
-def _enter(model: nn.Module, function: Callable[..., Any], *args: Any) -> Any:
-    # The head's gradient adds up over many chunks before it is reduced. It must do so in float32,
-    # and `fully_shard` wants one type for all the weights that it gathers together.
+def _sum_in_float32(model: nn.Module, _: Any) -> None:
+    """The head's gradient adds up over many chunks before it is reduced.
+
+    `fully_shard` wants one type for all the weights that it gathers together.
+    """
     for name, gathered in model.named_parameters():
         if not name.startswith("model.layers."):
             gathered.grad_dtype = torch.float32
-    return function(*args)
 
 
-def as_forward(model: nn.Module, function: Callable[..., Any], *args: Any) -> Any:
-    """Call a `function` that runs the model's parts. ZeRO-3 has to see that as a forward pass."""
-    return model._enter(function, *args) if hasattr(model, "_enter") else function(*args)  # type: ignore[operator]
-
-
-def _placement(ranks: int, weight: nn.Parameter) -> Shard:
+def _placement(ranks: int, experts: bool, weight: nn.Parameter) -> Shard:
     """The first dimension that needs no padding: a rank may hold fewer experts than `ranks`."""
     even = [dim for dim, size in enumerate(local(weight).shape) if size % ranks == 0]
-    return Shard(even[0] if even and weight.ndim == 3 else 0)
+    return Shard(even[0] if even and experts else 0)

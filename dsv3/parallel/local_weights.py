@@ -4,9 +4,8 @@ An entry in a module's `__dict__` hides the parameter of the same name from `sel
 `parameters()` and `state_dict()` still give the DTensor.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,22 +16,36 @@ from dsv3.parallel.collectives import AllReduce, Identity, exchange
 from dsv3.parallel.shards import distribute
 from dsv3.parallel.state import Parallel
 
+StandIn = tuple[nn.Module, str, Tensor]
+
 
 def compute_on_shards(model: nn.Module, parallel: Parallel) -> None:
-    """Make DTensors of the weights that no plan has split, and unwrap all of them in forward."""
+    """Replicate the weights that no plan has split, and unwrap every weight during its call."""
+    replicas: dict[Tensor, nn.Parameter] = {}  # So that tied weights stay tied.
     for prefix, module in model.named_modules():
-        names = [name for name, _ in module.named_parameters(recurse=False)]
-        for name in names:
-            if not isinstance(weight := getattr(module, name), DTensor):
-                setattr(module, name, distribute(weight, parallel.mesh.dense["tp"]))
-        if names:
-            axis = parallel.gradient_axis(f"{prefix}.{names[0]}", getattr(module, names[0]))
-            vars(module)["gradient_axes"] = dict.fromkeys(names, axis)
-            module.forward = partial(_on_shards, module, module.forward)
+        axes = {}
+        for name, weight in list(module.named_parameters(recurse=False)):
+            path = f"{prefix}.{name}".lstrip(".")
+            if module in parallel.in_wrappers:
+                parallel.summed_over_tp.add(path)
+            if not isinstance(weight, DTensor):
+                if weight not in replicas:
+                    replicas[weight] = distribute(weight, parallel.mesh.dense["tp"])
+                setattr(module, name, replicas[weight])
+                parallel.on_dtensors.discard(module)
+                if parallel.layout.sp:
+                    parallel.summed_over_tp.add(path)
+            axes[name] = parallel.gradient_axis(path, getattr(module, name))
+        vars(module)["gradient_axes"] = axes
+    for module in model.modules():
+        # A list of parameters is never called, so its parent unwraps it.
+        lists = [m for m in module.children() if isinstance(m, nn.ParameterList | nn.ParameterDict)]
+        if module.gradient_axes or lists:
+            _unwrap_in_calls(module, lists, module in parallel.on_dtensors)
 
 
 @contextmanager
-def shadowing(stand_ins: Iterable[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
+def shadowing(stand_ins: Iterable[StandIn]) -> Iterator[None]:
     stand_ins = list(stand_ins)
     hidden = [(m, name, vars(m)[name]) for m, name, _ in stand_ins if name in vars(m)]
     try:
@@ -56,8 +69,32 @@ def on_local_weights(modules: Iterable[nn.Module]) -> AbstractContextManager[Non
     )
 
 
-def _on_shards(module: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
-    if torch.compiler.is_compiling():  # The weights were unwrapped before the graph began.
-        return forward(*args)
-    with on_local_weights([module]):
-        return forward(*args)
+def _unwrap_in_calls(owner: nn.Module, lists: list[Any], on_dtensors: bool) -> None:
+    """In a compiled graph the hooks do nothing: the weights were unwrapped before it began."""
+    calls: list[ExitStack] = []
+
+    def enter(module: nn.Module, _: Any) -> None:
+        if not torch.compiler.is_compiling():
+            calls.append(call := ExitStack())
+            call.enter_context(on_local_weights([module, *lists]))
+            if on_dtensors:
+                call.enter_context(shadowing(_as_dtensors(module)))
+
+    def leave(*_: Any) -> None:
+        if not torch.compiler.is_compiling() and calls:
+            calls.pop().close()
+
+    owner.register_forward_pre_hook(enter, prepend=True)
+    owner.register_forward_hook(leave, always_call=True)
+
+
+def _as_dtensors(module: nn.Module) -> Iterator[StandIn]:
+    """torch's own styles compute with DTensors, which leave each rank a whole `tp` gradient."""
+    for name, p in module.named_parameters(recurse=False):
+        assert isinstance(p, DTensor)
+        place = p.device_mesh, p.placements
+        yield (
+            module,
+            name,
+            DTensor.from_local(getattr(module, name), *place, shape=p.shape, stride=p.stride()),
+        )

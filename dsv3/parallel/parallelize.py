@@ -1,12 +1,13 @@
 """From a model for one device to this rank's part of it."""
 
-from functools import partial
+from collections.abc import Container
 
 import torch
 import torch.distributed as dist
 
 from dsv3.errors import UsageError
 from dsv3.fp8.linears import holds_fp8
+from dsv3.model.context import loss_names
 from dsv3.model.init import init_weights
 from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
@@ -14,7 +15,7 @@ from dsv3.parallel import launch
 from dsv3.parallel.compiled import compile_blocks
 from dsv3.parallel.context import shard_context
 from dsv3.parallel.expert import shard_experts
-from dsv3.parallel.forward import whole_logits
+from dsv3.parallel.forward import use_sharded_context
 from dsv3.parallel.fsdp import shard_everything
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.local_weights import compute_on_shards
@@ -23,35 +24,49 @@ from dsv3.parallel.pipeline.stages import keep_stages, plan_stages
 from dsv3.parallel.recompute import recompute_blocks, recompute_steps
 from dsv3.parallel.shards import local_shards
 from dsv3.parallel.state import Parallel
-from dsv3.parallel.tensor.plan import shard_dense
+from dsv3.parallel.tensor.plan import Plan, expanded, shard_dense
+from dsv3.parallel.user_modules import check_places, give_values
+from dsv3.torch_private import apply_to_tensors
 
 
 def parallelize(
-    model: DeepseekV3, layout: Layout, *, device: torch.device | str | None = None
+    model: DeepseekV3,
+    layout: Layout,
+    *,
+    device: torch.device | str | None = None,
+    plan: Plan | None = None,
 ) -> DeepseekV3:
     """Shard `model` in place, and return it. Every rank must call this.
 
     A model with weights takes rank 0's. One built on the meta device is sharded first, and then
-    gets its fresh weights on `device` (by default a GPU, if there is one).
+    gets its fresh weights on `device` (by default a GPU, if there is one). `plan` gives torch's
+    `ParallelStyle`s for your own modules, on the `tp` mesh; others of yours are replicated.
     """
     if hasattr(model, "parallel"):
         raise UsageError("This model is already parallelized; build or load it again.")
     layout = layout.resolve(launch.world_size(), model.config)
-    weight = next(model.parameters())
+    styles = expanded(plan or {}, model)
+    check_places(model, layout)
+    weight = next(model.model.parameters())
     fresh, default = weight.is_meta, "cuda" if torch.cuda.is_available() else "cpu"
     # Among several ranks, `model.cuda()` on each is taken to mean the rank's own GPU.
     held = weight.device.type if launch.world_size() > 1 else weight.device
     device = launch.join(device or (default if fresh else held))
+    if device.type != "meta" and not holds_fp8(model):
+        give_values(model)
+    apply_to_tensors(model, lambda t: t if t.is_meta else t.to(device))
     if launch.world_size() > 1 and device.type != "meta":
-        _take_rank_zeros(model, device, fresh)
-    shard(model if fresh else model.to(device), layout, device)
-    if fresh:
+        _take_rank_zeros(model, device)
+    shard(model, layout, device, styles)
+    if blank := {own.name for own in local_shards(model) if own.tensor.is_meta}:
         allocate(model, device)
-        fill_fresh(model)
+        fill_fresh(model, blank)
     return model
 
 
-def shard(model: DeepseekV3, layout: Layout, device: torch.device) -> None:
+def shard(
+    model: DeepseekV3, layout: Layout, device: torch.device, plan: Plan | None = None
+) -> None:
     """Apply a resolved layout. Each step wraps or cuts what the last one left."""
     config, mesh = model.config, Mesh(layout, "cpu" if device.type == "meta" else device.type)
     stages = plan_stages(model, layout)
@@ -60,20 +75,21 @@ def shard(model: DeepseekV3, layout: Layout, device: torch.device) -> None:
     if holds_fp8(model) and (zero3 or layout.compile):
         raise UsageError("zero=3 and compile are for training; weights held in FP8 go without.")
     dtype = next(model.parameters()).dtype if zero3 else None
-    parallel = Parallel(layout, mesh, stages, dtype, shared and stages[-1].rank != 0)
+    copied, losses = shared and stages[-1].rank != 0, tuple(loss_names(model))
+    parallel = Parallel(layout, mesh, stages, dtype, copied, roles_of(model), losses)
     vars(model)["parallel"] = parallel
 
     keep_stages(model, parallel.own_stages, parallel.embedding_copied)
     if zero3:
         model.float()
     if layout.tp > 1:
-        shard_dense(model, parallel)
+        shard_dense(model, parallel, plan or {})
     if layout.cp > 1:
         shard_context(model, mesh["cp"])
     if mesh.distributed:
         shard_experts(model, parallel)
         compute_on_shards(model, parallel)
-        model.forward = partial(whole_logits, model, parallel)  # type: ignore[method-assign]
+        use_sharded_context(model, parallel)
     _tie(model)
     if layout.recompute == "selective":
         recompute_steps(model.model.layers.values(), layout.compile)
@@ -87,13 +103,15 @@ def shard(model: DeepseekV3, layout: Layout, device: torch.device) -> None:
 
 def allocate(model: DeepseekV3, device: torch.device) -> None:
     if device.type != "meta":
-        _tie(model.to_empty(device=device))
+        apply_to_tensors(model, lambda t: torch.empty_like(t, device=device) if t.is_meta else t)
+        _tie(model)
 
 
-def fill_fresh(model: DeepseekV3) -> None:
+def fill_fresh(model: DeepseekV3, only: Container[str] | None = None) -> None:
     roles, std = roles_of(model), model.config.initializer_range
     for name, tensor, shape, offset, _ in local_shards(model):
-        init_weights(name, tensor, model.seed, std, shape, offset, roles[name].init)
+        if only is None or name in only:
+            init_weights(name, tensor, model.seed, std, shape, offset, roles[name].init)
 
 
 def _tie(model: DeepseekV3) -> None:
@@ -101,9 +119,9 @@ def _tie(model: DeepseekV3) -> None:
         model.lm_head.weight = model.model.embed_tokens.weight
 
 
-def _take_rank_zeros(model: DeepseekV3, device: torch.device, fresh: bool) -> None:
+def _take_rank_zeros(model: DeepseekV3, device: torch.device) -> None:
     """Replicas must start equal, even if the ranks were seeded differently."""
     seed = torch.tensor(model.seed, device=device)
-    for tensor in [seed] if fresh else model.to(device).state_dict().values():
+    for tensor in seed, *(t for t in model.state_dict().values() if not t.is_meta):
         dist.broadcast(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor, 0)
     model.seed = int(seed)

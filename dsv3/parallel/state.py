@@ -1,15 +1,18 @@
 """What `parallelize` leaves on a model, for the code that trains, saves or runs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from dsv3.errors import UsageError
+from dsv3.model.context import Stage
+from dsv3.model.roles import Role
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.mesh import Axis, Mesh
-from dsv3.parallel.pipeline.stages import Stage
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -21,6 +24,13 @@ class Parallel:
     stages: list[Stage]  # Of all ranks, in the model's order.
     dtype: torch.dtype | None = None  # Under ZeRO-3, what the float32 shards are gathered as.
     embedding_copied: bool = False  # The last stage has its own, for a tied head or prediction.
+    roles: dict[str, Role] = field(default_factory=dict)  # Of the whole model, before it was cut.
+    loss_names: tuple[str, ...] = ()  # Of its auxiliary losses, on any stage.
+    # The plans fill in these: users' wrappers that each `tp` rank runs whole for a part of the
+    # result, modules under torch's own styles, and the weights whose `tp` copies' gradients add up.
+    in_wrappers: set[nn.Module] = field(default_factory=set)
+    on_dtensors: set[nn.Module] = field(default_factory=set)
+    summed_over_tp: set[str] = field(default_factory=set)
 
     @property
     def distributed(self) -> bool:
@@ -40,14 +50,15 @@ class Parallel:
 
         Under ZeRO-3, `fully_shard` sums over the data-parallel ones, and this is what remains.
         """
-        split_tokens = self.layout.sp and _whole_over_tp(weight)
+        over_tp = name in self.summed_over_tp
         if self.layout.zero == 3:
-            return self.mesh["tp"] if split_tokens else self.mesh.alone
-        return self.mesh["edp" if ".experts." in name else "dp_cp_tp" if split_tokens else "dp_cp"]
+            return self.mesh["tp"] if over_tp else self.mesh.alone
+        expert = self.roles.get(name, Role()).expert
+        return self.mesh["edp" if expert else "dp_cp_tp" if over_tp else "dp_cp"]
 
-    def repeated(self, weight: Tensor) -> bool:
+    def repeated(self, name: str, weight: Tensor) -> bool:
         """Whether several `tp` ranks each work out this weight's whole gradient and update."""
-        return self.layout.tp > 1 and not self.layout.sp and _whole_over_tp(weight)
+        return self.layout.tp > 1 and name not in self.summed_over_tp and _whole_over_tp(weight)
 
     def copy_axis(self, name: str) -> Axis:
         """The pipeline ranks that hold this weight."""
@@ -63,7 +74,7 @@ class Parallel:
         copies = [self.copy_axis(name)]
         if not sliced:
             copies.append(self.gradient_axis(name, tensor))
-        if self.repeated(tensor):
+        if self.repeated(name, tensor):
             copies.append(self.mesh["tp"])
         return not any(axis.index for axis in copies)
 
@@ -77,8 +88,25 @@ def parallel_of(model: Any) -> Parallel:
     if hasattr(model, "parallel"):
         return model.parallel
     layout = Layout(dp=1, etp=1)
-    stage = Stage(0, 0, range(model.config.num_hidden_layers), first=True, last=True)
-    return Parallel(layout, Mesh(layout, "cpu"), [stage])
+    return Parallel(layout, Mesh(layout, "cpu"), [Stage.whole(model.config)])
+
+
+def require_known_weights(model: nn.Module) -> None:
+    """Refuse weights that `parallelize` didn't place, since nothing would sum their gradients."""
+    parallel = parallel_of(model)
+    for name, p in model.named_parameters():
+        if isinstance(p, DTensor) and not parallel.distributed:
+            raise UsageError(
+                f"{name} was sharded by torch's own fully_shard or parallelize_module. Use "
+                "dsv3.parallelize instead: Layout(zero=3) is FSDP, and plan= takes torch's styles."
+            )
+        if parallel.distributed and not (name in parallel.roles and isinstance(p, DTensor)):
+            raise UsageError(
+                f"{name} was added or renamed after parallelize, so the ranks would not keep it "
+                "equal. Add your modules before parallelize."
+            )
+    if parallel.dtype is None and any(isinstance(m, FSDPModule) for m in model.modules()):
+        raise UsageError("fully_shard can't follow parallelize. Use Layout(zero=3), which is FSDP.")
 
 
 def compute_dtype(model: nn.Module) -> torch.dtype:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dsv3.model.context import Stage
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.pipeline.stages import Stage
 from dsv3.parallel.state import compute_dtype
 from dsv3.planning.collectives import collective_of
 from dsv3.planning.dry_run import Job

@@ -16,10 +16,11 @@ import torch
 from dsv3.checkpoint.hf.names import layer_of
 from dsv3.config import Config
 from dsv3.generation.cache import cache_shape
+from dsv3.model.context import Stage
 from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
 from dsv3.optim.buckets import Master
-from dsv3.parallel.pipeline.stages import Stage, plan_stages
+from dsv3.parallel.pipeline.stages import plan_stages
 from dsv3.planning.dry_run import DryRun, Job, hollow_rank, steered
 from dsv3.planning.memory_tracker import ACTIVATIONS, TEMPORARY, MemoryTracker, Part, Span, in_turn
 from dsv3.planning.routing import choices
@@ -129,7 +130,9 @@ def _static(
         static[layer, what, "expert" if roles[name].expert else "dense"] += size
 
     held = [(name, "parameters", buffer) for name, buffer in model.named_buffers()]
-    held += [(f"{name}.", "parameters", t) for name, c in fp8_copies.items() for t in tensors_in(c)]
+    for prefix, copies in fp8_copies.items():
+        name, _ = next(model.get_submodule(prefix).named_parameters(prefix))
+        held += [(name, "parameters", tensor) for tensor in tensors_in(copies)]
     for master, gradient in zip(masters, gradients, strict=True):
         tensors = local(master.parameter), gradient, master.values
         held += [(master.name, *pair) for pair in zip(STATIC, tensors, strict=False)]

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from dsv3.config import Config
 from dsv3.errors import UsageError
+from dsv3.model.context import Stage
 from dsv3.model.roles import roles_of
 from dsv3.parallel.layout import RECOMPUTE, SCHEDULES, Layout
-from dsv3.parallel.pipeline.stages import Stage, plan_stages
+from dsv3.parallel.pipeline.stages import plan_stages
 from dsv3.planning.cost import Profile, static_bytes
 from dsv3.planning.dry_run import Job
 from dsv3.planning.gpus import Gpu

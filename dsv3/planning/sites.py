@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from torch import nn
 
+from dsv3.model.transformer import Decoder
 from dsv3.parallel.state import parallel_of
 from dsv3.torch_private import next_node_number, running_node_number
 
@@ -48,6 +49,8 @@ class Sites:
     def following(self) -> Iterator[None]:
         with ExitStack() as hooks:
             for name, module in self.model.named_modules():
+                if isinstance(module, Decoder):  # What it does itself counts as the whole model's.
+                    continue
                 # Around the other hooks, which are where the collectives are.
                 enter = module.register_forward_pre_hook(partial(self._enter, name), prepend=True)
                 hooks.enter_context(enter)

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.cuda import nvtx
 
 from dsv3.model.block import Block
+from dsv3.model.context import Stage
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.pipeline.stages import Stage
 from dsv3.parallel.state import parallel_of
 from dsv3.torch_private import after_backward, next_node_number, node_number, tree_leaves
 from dsv3.training.objective import Objective
@@ -125,7 +125,7 @@ def _visible_modules(model: DeepseekV3) -> Iterator[tuple[str, nn.Module]]:
         idle = isinstance(module, nn.Identity) and layout.tp == 1
         # A hook inside a compiled block would cut its graph.
         compiled = layout.compile and ".layers." in name and not isinstance(module, Block)
-        if name and not idle and not compiled:
+        if name not in ("", "model") and not idle and not compiled:
             yield name, module
 
 

@@ -15,9 +15,9 @@ from dsv3.optim.masters import make_masters
 from dsv3.parallel.collectives import AllReduce
 from dsv3.parallel.forward import empty_hidden
 from dsv3.parallel.pipeline.schedules import Pipeline, relay
-from dsv3.parallel.state import compute_dtype, parallel_of
+from dsv3.parallel.state import compute_dtype, parallel_of, require_known_weights
 from dsv3.torch_private import foreach_mul, foreach_norm
-from dsv3.training.objective import LOSSES, Objective
+from dsv3.training.objective import Objective
 
 
 class Trainer:
@@ -42,6 +42,7 @@ class Trainer:
         dtype: torch.dtype | None = None,
         fp8: bool = False,
     ) -> None:
+        require_known_weights(model)
         self.model, self.clip, self.bias_update_rate = model, clip, bias_update_rate
         self.mtp_weight, self.micro_batch_size = mtp_weight, micro_batch_size
         self._parallel, self._device = parallel_of(model), next(model.parameters()).device
@@ -85,7 +86,7 @@ class Trainer:
             self._run_micro_batches(run)
         run.finish()
         self._passes.append(run)
-        return dict(zip(LOSSES, run.losses, strict=True))
+        return dict(zip(run.names, run.losses, strict=True))
 
     @torch.no_grad()
     def evaluate(self, tokens: Tensor, scored: Tensor | None = None) -> dict[str, Tensor]:
@@ -149,7 +150,7 @@ class Trainer:
         if len(layers):
             return f"The output of model.layers.{int(layers[0])} is the first that is not finite."
         losses = torch.stack([run.losses for run in self._passes]).sum(0)
-        for name, loss in zip(LOSSES, losses.tolist(), strict=True):
+        for name, loss in zip(self._passes[0].names, losses.tolist(), strict=True):
             if not math.isfinite(loss):
                 return f"The layers' outputs are finite, but the {name} is {loss}."
         own = [m.name for m in self._masters.all if not m.gradient.isfinite().all()]

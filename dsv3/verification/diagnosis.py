@@ -47,7 +47,8 @@ def _scaled(name: str, ratio: float, tolerance: float, parallel: Parallel) -> st
     exact = torch.tensor(max(ratio, 1 / ratio)).isclose(torch.tensor(float(factor)), 2 * tolerance)
     if factor == 1 or not exact:
         return f"{ratio:.4g} times the reference: a wrong scale"
-    dims = ("ep", "etp", "edp", "dp") if ".experts." in name else ("tp", "dp", "cp", "dp_cp", "pp")
+    expert = name in parallel.roles and parallel.roles[name].expert
+    dims = ("ep", "etp", "edp", "dp") if expert else ("tp", "dp", "cp", "dp_cp", "pp")
     over = next((f" over {dim}" for dim in dims if parallel.mesh[dim].size == factor), "")
     if ratio > 1:
         return f"exactly {factor}× too large: a missing average{over}, or a sum taken twice"

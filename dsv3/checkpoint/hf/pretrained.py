@@ -22,7 +22,7 @@ from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.build import build
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.shards import local_shards
-from dsv3.parallel.state import parallel_of
+from dsv3.parallel.state import parallel_of, require_known_weights
 
 
 def load_pretrained(
@@ -86,6 +86,7 @@ def save_pretrained(
     and generation config of the folder that the model came from are saved with it. Weights that
     are held in FP8 stay so, and that model's other tensors default to their folder's types.
     """
+    require_known_weights(model)
     target, ranks = user_path(folder), Ranks(model)
     if any(weight.is_meta for weight in model.parameters()):
         raise UsageError("A model on the meta device has no weights to save.")

@@ -3,19 +3,11 @@
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
+from dsv3.model.context import Stage
 from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.layout import Layout
-
-
-class Stage(NamedTuple):
-    number: int
-    rank: int  # Along `pp`.
-    layers: range
-    first: bool  # It has the embedding.
-    last: bool  # It has the final norm, the head and the prediction modules.
 
 
 def plan_stages(model: DeepseekV3, layout: Layout) -> list[Stage]:

@@ -1,85 +1,73 @@
-"""Tensor and sequence parallelism.
+"""Which style each module gets under tensor parallelism, and a user's plan laid over that."""
 
-Weights are DTensors, and each rank multiplies by its own shard. Between a fan-out and the next
-fan-in the `tp` ranks work on different heads, columns or words of the same tokens. Elsewhere they
-repeat the same work or, under `sp`, each takes 1/tp of every sequence.
-"""
+from collections.abc import Mapping
+from copy import copy
+from fnmatch import fnmatchcase
 
-from functools import partial
-from typing import NamedTuple
+from torch import nn
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.distributed.tensor import Placement, Shard
-
+from dsv3.backends import Backend
+from dsv3.errors import UsageError, suggestion
+from dsv3.model.attention import Attention
+from dsv3.model.layers import MLP, Linear
 from dsv3.model.moe import MoE
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.collectives import AllGather, AllReduce, Identity, ReduceScatter, Split, exchange
-from dsv3.parallel.mesh import Axis
-from dsv3.parallel.shards import distribute, offset_of
 from dsv3.parallel.state import Parallel
-from dsv3.torch_private import assert_on_device
+from dsv3.parallel.tensor.styles import (
+    Columns,
+    FanIn,
+    FanOut,
+    PartialSums,
+    Rows,
+    Style,
+    Words,
+    WrappedMLP,
+    is_plain,
+)
 
+Plan = Mapping[str, ParallelStyle]
+Table = dict[str, type[Style]]
 
-class Style(NamedTuple):
-    weight: Placement | None = None
-    fan_out: bool = False  # Before the module.
-    fan_in: bool = False  # After it.
-
-
-FAN_OUT, FAN_IN = Style(fan_out=True), Style(fan_in=True)
-COLUMNS = Style(Shard(0))  # Of the output, which are the weight's rows.
-ROWS = Style(Shard(1), fan_in=True)
-
-MODEL_PLAN = {
-    "model.embed_tokens": Style(Shard(0), fan_in=True),
-    "fan_out": FAN_OUT,
-    "lm_head": COLUMNS,
-}
-ATTENTION_PLAN = {
+MODEL_PLAN: Table = {"model.embed_tokens": Words, "fan_out": FanOut, "lm_head": Columns}
+ATTENTION_PLAN: Table = {
     # The down-projections stay whole, so only the latents fan out: 2,112 values a token in V3.
-    "fan_out": FAN_OUT,
-    "q_proj": COLUMNS,
-    "q_b_proj": COLUMNS,
-    "kv_b_proj": COLUMNS,
-    "o_proj": ROWS,
+    "fan_out": FanOut,
+    "q_proj": Columns,
+    "q_b_proj": Columns,
+    "kv_b_proj": Columns,
+    "o_proj": Rows,
 }
-MLP_PLAN = {"": FAN_OUT, "gate_proj": COLUMNS, "up_proj": COLUMNS, "down_proj": ROWS}
-MOE_PLAN = {
-    # Shared and routed experts both give partial sums, so one fan-in serves the two.
-    "fan_out": FAN_OUT,
-    "shared_experts.gate_proj": COLUMNS,
-    "shared_experts.up_proj": COLUMNS,
-    "shared_experts.down_proj": Style(Shard(1)),
-    "fan_in": FAN_IN,
-}
-# Under `sp`, tokens that must travel anyway leave from the rank that routed them.
-DISPATCHED_MOE_PLAN = {f"shared_experts.{name}".rstrip("."): s for name, s in MLP_PLAN.items()}
+MLP_PLAN: Table = {"": FanOut, "gate_proj": Columns, "up_proj": Columns, "down_proj": Rows}
+# Shared and routed experts both give partial sums, so one fan-in serves the two.
+MOE_PLAN: Table = {"fan_out": FanOut, "fan_in": FanIn}
+SHARED_PLAN: Table = {"gate_proj": Columns, "up_proj": Columns, "down_proj": PartialSums}
+# torch's styles that mean the same as ours.
+STOCK = {Columns: ColwiseParallel(), Rows: RowwiseParallel(), PartialSums: RowwiseParallel()}
 
 
-def shard_dense(model: DeepseekV3, parallel: Parallel) -> None:
-    layout, axis = parallel.layout, parallel.mesh["tp"]
-    plans: list[tuple[nn.Module, dict[str, Style]]] = [(model, MODEL_PLAN)]
-    moe_plan = DISPATCHED_MOE_PLAN if layout.sp and not experts_follow_tp(parallel) else MOE_PLAN
-    for block in model.model.layers.values():
-        attention, mlp = block.get_submodule("self_attn"), block.get_submodule("mlp")
-        plans += [
-            (attention, ATTENTION_PLAN),
-            (mlp, moe_plan if isinstance(mlp, MoE) else MLP_PLAN),
-        ]
-    for root, plan in plans:
-        for name, module in root.named_modules():
-            style = plan.get(name, Style())
-            if style.weight:
-                whole = module.get_parameter("weight")
-                module.weight = distribute(whole, parallel.mesh.dense["tp"], style.weight)
-            if style.fan_out:
-                module.register_forward_pre_hook(lambda _, a: fan_out(a[0], axis, layout.sp))
-            if style.fan_in:
-                module.register_forward_hook(lambda _, a, out: fan_in(out, axis, layout.sp))
-            if isinstance(module, nn.Embedding):
-                module.forward = partial(_embed, module, offset_of(module.weight)[0])  # type: ignore[method-assign]
+def shard_dense(model: DeepseekV3, parallel: Parallel, users: Plan) -> None:
+    """Apply our plan and the user's, which `expanded` has given a name for each module."""
+    mesh, modules = parallel.mesh.dense["tp"], dict(model.named_modules())
+    for name, style in _our_plan(model, parallel).items():
+        if name in users and not _means_the_same(users[name], style, modules[name]):
+            raise UsageError(
+                f"The plan can't change how {name} is split, since its neighbours rely on that. "
+                "Leave it out, or replace the whole MLP with a module of your own."
+            )
+        parallelize_module(modules[name], mesh, style(parallel))
+        users = {other: theirs for other, theirs in users.items() if other != name}
+    for name, theirs in users.items():
+        if module := modules.get(name):  # Or it belongs to another pipeline stage.
+            adapted = _adapted(name, module, theirs, parallel)
+            parallelize_module(module, mesh, adapted, src_data_rank=None)
 
 
 def experts_follow_tp(parallel: Parallel) -> bool:
@@ -87,58 +75,79 @@ def experts_follow_tp(parallel: Parallel) -> bool:
     return parallel.layout.ep == 1 and parallel.layout.etp == parallel.layout.tp
 
 
-def fan_out(x: Tensor, axis: Axis, sp: bool) -> Tensor:
-    return (
-        exchange(x, AllGather(axis), ReduceScatter(axis))
-        if sp
-        else exchange(x, Identity(axis), AllReduce(axis))
-    )
+def expanded(plan: Plan, model: nn.Module) -> dict[str, ParallelStyle]:
+    """The style of each module that a key matches. As in torch, `*` stands for one level."""
+    names, found = [name for name, _ in model.named_modules()], {}
+    for key, style in plan.items():
+        if not isinstance(style, ParallelStyle):
+            raise UsageError(f"The plan's {key!r} must be a ParallelStyle, as ColwiseParallel().")
+        levels = key.split(".")
+        matches = [
+            name
+            for name in names
+            if name.count(".") + 1 == len(levels) and all(map(fnmatchcase, name.split("."), levels))
+        ]
+        if not matches:
+            raise UsageError(f"The plan's {key!r} matches no module.{suggestion(key, names)}")
+        found |= dict.fromkeys(matches, style)
+    return found
 
 
-def fan_in(x: Tensor, axis: Axis, sp: bool) -> Tensor:
-    return (
-        exchange(x, ReduceScatter(axis), AllGather(axis))
-        if sp
-        else exchange(x, AllReduce(axis), Identity(axis))
-    )
+def _our_plan(model: DeepseekV3, parallel: Parallel) -> Table:
+    """Modules are found by their class, so a user's wrapper round one changes nothing."""
+    # Under `sp`, tokens that must travel anyway leave from the rank that routed them.
+    dispatched = parallel.layout.sp and not experts_follow_tp(parallel)
+    plan: Table = {}
+
+    def visit(name: str, module: nn.Module, table: Table | None = None) -> None:
+        if table is None:
+            kinds = (
+                (Attention, ATTENTION_PLAN),
+                (MLP, MLP_PLAN),
+                (MoE, {} if dispatched else MOE_PLAN),
+            )
+            table = next((table for kind, table in kinds if isinstance(module, kind)), {})
+        inside = dict(module.named_modules())
+        plan.update({f"{name}.{at}".strip("."): s for at, s in table.items() if at in inside})
+        for at, child in module.named_children():
+            path = f"{name}.{at}".strip(".")
+            if table is MOE_PLAN and at == "shared_experts":
+                visit(path, child, SHARED_PLAN if type(child) is MLP else {"": WrappedMLP})
+            elif path not in plan and table.get("") is not WrappedMLP:
+                visit(path, child)
+
+    visit("", model, MODEL_PLAN)
+    return plan
 
 
-def _embed(table: nn.Embedding, start: int, tokens: Tensor) -> Tensor:
-    """Zero for the words that other ranks hold."""
-    index, here = _local_words(tokens, start, len(table.weight), table.num_embeddings)
-    rows = table.weight if len(table.weight) else F.pad(table.weight, (0, 0, 0, 1))
-    padding = -1 if table.padding_idx is None else table.padding_idx - start
-    embedded = F.embedding(index, rows, padding if 0 <= padding < len(rows) else None)
-    return embedded.where(here[..., None], 0)
+def _means_the_same(theirs: ParallelStyle, ours: type[Style], module: nn.Module) -> bool:
+    stock = STOCK.get(ours)
+    layouts = "input_layouts", "output_layouts", "use_local_output"
+    same = type(theirs) is type(stock) and is_plain(module)
+    return same and all(getattr(theirs, key) == getattr(stock, key) for key in layouts)
 
 
-def _local_words(tokens: Tensor, start: int, count: int, total: int) -> tuple[Tensor, Tensor]:
-    known = ((tokens >= 0) & (tokens < total)).all()  # Or no rank would notice the word.
-    assert_on_device(known, f"Token ids must lie from 0 to {total - 1}.")
-    here = (tokens >= start) & (tokens < start + count)
-    return (tokens - start).where(here, 0), here
-
-
-def whole_vocabulary(logits: Tensor, vocab_size: int, axis: Axis) -> Tensor:
-    """Each rank's [B, S, V/tp] -> [B, S, V] on all."""
-    if axis.size == 1:
-        return logits
-    even = F.pad(logits, (0, -(-vocab_size // axis.size) - logits.shape[-1]))
-    whole = exchange(even.flatten(0, 1), AllGather(axis), Split(axis))
-    return whole.unflatten(0, logits.shape[:2])[..., :vocab_size].contiguous()
-
-
-def cross_entropy(logits: Tensor, targets: Tensor, vocab_size: int, axis: Axis) -> Tensor:
-    """Each token's loss, from this rank's words [B, S, V/tp]. Two numbers a token travel."""
-    logits = logits.float()
-    if axis.size == 1:
-        losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
-        return losses.view_as(targets)
-    start = axis.index * -(-vocab_size // axis.size)
-    index, here = _local_words(targets, start, logits.shape[-1], vocab_size)
-    if not logits.shape[-1]:
-        logits = F.pad(logits, (0, 1), value=torch.finfo(logits.dtype).min)
-    picked = logits.gather(-1, index[..., None]).squeeze(-1).where(here, 0)
-    own = torch.stack([logits.logsumexp(-1), picked])[:, None]
-    totals, picks = exchange(own, AllGather(axis), Split(axis))
-    return totals.logsumexp(0) - picks.sum(0)
+def _adapted(
+    name: str, module: nn.Module, style: ParallelStyle, parallel: Parallel
+) -> ParallelStyle:
+    """A plan is written for whole sequences. Under `sp`, each rank has a part of them."""
+    sp = parallel.layout.sp
+    if module in parallel.in_wrappers:
+        raise UsageError(
+            f"{name} is in a wrapper that each tp rank runs whole; leave it unplanned."
+        )
+    if parallel.layout.compile:
+        raise UsageError(f"compile doesn't work with a plan's style on {name}; use one of the two.")
+    if isinstance(style, SequenceParallel) and not sp:
+        raise UsageError(f"SequenceParallel on {name} needs a layout with sp=True.")
+    if isinstance(module, Linear):
+        module.backend = Backend()  # Only torch's own product takes DTensors.
+    style = copy(style)
+    if sp and isinstance(style, ColwiseParallel | RowwiseParallel):
+        by_token = (Shard(-2),)
+        if style.input_layouts == (Replicate(),) and not isinstance(module, nn.Embedding):
+            style.input_layouts = by_token
+        if style.output_layouts == (Replicate(),):
+            style.output_layouts = by_token
+    parallel.on_dtensors.update(module.modules())
+    return style

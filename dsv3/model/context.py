@@ -1,0 +1,90 @@
+"""What varies from one call of the model to the next, and what a call collects."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dsv3.config import Config
+from dsv3.model.attention import Core
+from dsv3.model.rope import Rotary, rotary_at
+from dsv3.model.router import Routing
+
+if TYPE_CHECKING:
+    from dsv3.model.transformer import DeepseekV3
+
+
+class Stage(NamedTuple):
+    """The layers that run together on one rank of a pipeline. Without one, that is all of them."""
+
+    number: int
+    rank: int  # Along `pp`.
+    layers: range
+    first: bool  # It has the embedding.
+    last: bool  # It has the final norm, the head and the prediction modules.
+
+    @classmethod
+    def whole(cls, config: Config) -> "Stage":
+        return cls(0, 0, range(config.num_hidden_layers), first=True, last=True)
+
+
+RunStage = Callable[[Stage, Tensor | None], Tensor]  # None stands for the tokens' embedding.
+
+
+class Context:
+    """One call of the model on one device. Sharding, training and generation each subclass it."""
+
+    def __init__(self, model: "DeepseekV3", rotary: Rotary | None = None) -> None:
+        self.model = model
+        self.rotary = rotary  # The positions, as angles. By default they count from 0.
+        self.routing: dict[int, Routing] = {}  # Each expert layer's choices, once it has run.
+        self.hidden: Tensor | None = None  # What the head reads, once the layers have run.
+
+    def inputs(self, tokens: Tensor) -> Tensor:
+        """The tokens [B, S] that this rank embeds."""
+        if self.rotary is None:
+            positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+            self.rotary = rotary_at(positions, self.model.config)
+        return tokens
+
+    def stages(self, run: RunStage) -> Tensor:
+        """Run this rank's layers, and give the hidden state after them."""
+        return run(Stage.whole(self.model.config), None)
+
+    def layer(self, index: int, block: nn.Module, *inputs: Tensor) -> Tensor:
+        """Run one layer. It returns its routing, as a layer that stored it could not be redone."""
+        h, routing = block(*inputs, self.rotary, self.core(index))
+        if routing:
+            self.routed(index, routing)
+        return h
+
+    def core(self, index: int) -> Core | None:
+        """What this layer attends with in place of its own core, such as a KV cache."""
+        return None
+
+    def routed(self, index: int, routing: Routing) -> None:
+        self.routing[index] = routing
+
+    def output(self, h: Tensor) -> Tensor:
+        """What the call returns, given the last hidden state."""
+        return self.model.head(h)
+
+
+class AuxiliaryLoss(nn.Module):
+    """Adds a loss for each token, from anywhere in the model: call it with those losses [B, S].
+
+    A `Trainer` adds `weight` times their mean over the global batch to its objective, and returns
+    that mean under `name`. Modules with the same name add up. Elsewhere a call does nothing.
+    """
+
+    def __init__(self, name: str, weight: float = 1.0) -> None:
+        super().__init__()
+        self.name, self.weight = name, weight
+
+    def forward(self, losses: Tensor) -> Tensor:
+        return losses
+
+
+def loss_names(model: nn.Module) -> list[str]:
+    return list(dict.fromkeys(m.name for m in model.modules() if isinstance(m, AuxiliaryLoss)))

@@ -1,0 +1,253 @@
+"""What a user adds is run, on one rank as plain autograd would, and on several as on one."""
+
+import traceback
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+import dsv3
+from dsv3 import Layout, Trainer
+from dsv3.errors import UsageError
+from dsv3.parallel.shards import local_shards
+from tests.parallel.additions import ADDITIONS, CONFIG, SUBCLASSED, Adapted, Branch, model_with
+from tests.ranks import on_ranks
+
+TOKENS = torch.randint(CONFIG.vocab_size, (4, 8), generator=torch.Generator().manual_seed(0))
+SCORED = torch.arange(8) < torch.tensor([[8], [5], [8], [3]])
+LAYOUTS = {
+    "tp": Layout(tp=2),
+    "sp": Layout(tp=2, sp=True, recompute="selective"),
+    "ep": Layout(ep=2, recompute="full"),
+    "cp": Layout(cp=2),
+    "pp": Layout(pp=2),
+    "zero1": Layout(zero=1),
+    "zero3": Layout(zero=3),
+}
+QUICK = [("everything", name) for name in LAYOUTS if name != "pp"]
+QUICK += [("z_loss", "zero3"), ("z_loss", "pp"), ("logit_loss", "pp"), ("stock_styles", "sp")]
+EVERY = [(a, name) for a in ADDITIONS for name in LAYOUTS if name != "pp" or a not in SUBCLASSED]
+PROMPTS = [[1, 2, 3, 4, 5], [7, 8]]
+
+
+def share(x, model):
+    dp = model.parallel.mesh["dp"] if hasattr(model, "parallel") else None
+    return x.chunk(dp.size)[dp.index] if dp else x
+
+
+def step(model):
+    """SGD at a rate of 1, so that the weights show the gradients."""
+    trainer = Trainer(model, torch.optim.SGD(model.parameters(), 1), clip=None, micro_batch_size=1)
+    losses = trainer.forward_backward(share(TOKENS, model), share(SCORED, model))
+    trainer.step()
+    return losses
+
+
+@cache
+def on_one_rank(addition):
+    return step(model := model_with(addition)), model.state_dict()
+
+
+def trains_as_on_one_rank(addition, layout):
+    model = model_with(addition, LAYOUTS[layout], "meta" if layout in ("tp", "zero3") else "cpu")
+    losses, weights = on_one_rank(addition)
+    torch.testing.assert_close(step(model), losses)
+    found = {own.name: (own.tensor, weights[own.name][own.box]) for own in local_shards(model)}
+    torch.testing.assert_close(*({n: pair[i] for n, pair in found.items()} for i in (0, 1)))
+
+
+def a_plain_call_averages_every_gradient():
+    (plain := model_with("everything"))(TOKENS).square().mean().backward()
+    for layout in "tp", "sp", "cp", "zero3":
+        model = model_with("everything", LAYOUTS[layout])
+        model(share(TOKENS, model)).square().mean().backward()
+        for name, p in model.named_parameters():
+            if (wanted := plain.get_parameter(name).grad) is not None:
+                torch.testing.assert_close(p.grad.full_tensor(), wanted, msg=f"{name} {layout}")
+
+
+def generation_runs_wrappers_and_styles():
+    wanted = greedy(model_with("everything"))
+    for layout in "tp", "ep":
+        assert generated(model_with("everything", LAYOUTS[layout])) == wanted
+
+
+def stock_styles_split_the_weights():
+    mine = model_with("stock_styles", LAYOUTS["tp"]).model.layers["0"].mlp.mine
+    assert isinstance(mine.up.weight, DTensor)
+    assert mine.up.weight.to_local().shape == mine.down.weight.to_local().T.shape == (6, 16)
+
+
+def a_module_added_late_is_refused():
+    (model := model_with("root_hook", LAYOUTS["ep"])).late = Branch()
+    with pytest.raises(UsageError, match=r"late\.up\.weight was added .* before parallelize"):
+        Trainer(model)
+
+
+def stock_fully_shard_is_refused():
+    fully_shard(model := model_with("root_hook"), mesh=dist.init_device_mesh("cpu", (2,)))
+    for use in Trainer, lambda model: dsv3.save_pretrained(model, "unused"):
+        with pytest.raises(UsageError, match=r"Layout\(zero=3\)"):
+            use(model)
+
+
+def a_weight_outside_every_stage_is_refused():
+    with pytest.raises(UsageError, match="shift belongs to no pipeline stage"):
+        model_with("subclass", LAYOUTS["pp"])
+
+
+def a_plan_cannot_split_our_linears_another_way():
+    plan = {"model.layers.0.self_attn.kv_b_proj": RowwiseParallel()}
+    with pytest.raises(UsageError, match=r"can't change how .*kv_b_proj is split"):
+        dsv3.parallelize(model_with("root_hook"), LAYOUTS["tp"], plan=plan)
+
+
+def weights_among_the_routed_experts_are_refused():
+    (model := model_with("root_hook")).model.layers["1"].mlp.experts.mine = Branch()
+    with pytest.raises(UsageError, match=r"experts\.mine\.up\.weight .* Wrap the whole `mlp`"):
+        dsv3.parallelize(model, LAYOUTS["ep"])
+
+
+CHECKS = [
+    a_plain_call_averages_every_gradient,
+    generation_runs_wrappers_and_styles,
+    stock_styles_split_the_weights,
+    a_module_added_late_is_refused,
+    stock_fully_shard_is_refused,
+    a_weight_outside_every_stage_is_refused,
+    a_plan_cannot_split_our_linears_another_way,
+    weights_among_the_routed_experts_are_refused,
+]
+
+
+def failures(cases):
+    calls = {" ".join(case): (trains_as_on_one_rank, *case) for case in cases}
+    found = {}
+    for name, (check, *arguments) in (calls | {f.__name__: (f,) for f in CHECKS}).items():
+        try:
+            found[name] = check(*arguments)
+        except (Exception, pytest.fail.Exception):
+            found[name] = traceback.format_exc()
+    return found
+
+
+@pytest.fixture(scope="module")
+def launch():
+    return on_ranks(2, failures, QUICK)
+
+
+@pytest.mark.parametrize("name", [*map(" ".join, QUICK), *(f.__name__ for f in CHECKS)])
+def test_on_two_ranks(launch, name):
+    for rank in launch:
+        assert rank[name] is None, rank[name]
+
+
+@pytest.mark.slow
+def test_each_addition_under_each_layout():
+    for rank in on_ranks(2, failures, EVERY, timeout=3000):
+        assert {name: fault for name, fault in rank.items() if fault} == {}
+
+
+@pytest.mark.parametrize("addition", ["subclass", "root_hook", "wrapped_linears", "z_loss"])
+def test_the_trainer_follows_the_models_own_forward(addition):
+    model, twin = model_with(addition), model_with(addition)
+    for each in model, twin:
+        each.config = replace(CONFIG, aux_loss_alpha=0, num_nextn_predict_layers=0)
+    added = []
+    for module in twin.modules():
+        if isinstance(module, dsv3.AuxiliaryLoss):
+            module.register_forward_hook(lambda _, args, out: added.append(out))
+    live = SCORED[:, 1:]
+    loss = F.cross_entropy(twin(TOKENS[:, :-1])[live], TOKENS[:, 1:][live])
+    extra = sum(losses[live].mean() for losses in added)
+    (loss + 0.5 * extra).backward()
+
+    trainer = Trainer(model, micro_batch_size=2)
+    found = trainer.forward_backward(TOKENS, SCORED)
+    assert found["loss"].item() == pytest.approx(loss.item(), rel=1e-5)
+    assert found.get("z_loss", 0) == pytest.approx(extra.item() if added else 0, rel=1e-5)
+    assert trainer.evaluate(TOKENS, SCORED)["loss"].item() == pytest.approx(loss.item(), rel=1e-5)
+    for name, p in twin.named_parameters():
+        if p.grad is not None:
+            torch.testing.assert_close(model.get_parameter(name).grad, p.grad)
+
+
+@torch.no_grad()
+def greedy(model):
+    rows = [list(prompt) for prompt in PROMPTS]
+    for row in rows * 6:
+        row.append(int(model(torch.tensor([row]))[0, -1].argmax()))
+    return rows
+
+
+def generated(model, **options):
+    return [row.tolist() for row in dsv3.generate(model, PROMPTS, max_new_tokens=6, **options)]
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+@pytest.mark.parametrize("addition", ["subclass", "root_hook", "wrapped_linears"])
+def test_generate_makes_the_models_own_greedy_choice(addition, speculate):
+    model = model_with(addition)
+    assert generated(model, speculate=speculate) == greedy(model)
+
+
+def test_generate_runs_a_hook_on_kv_b_proj():
+    model = model_with("z_loss")
+    before = greedy(model)
+    model.model.layers["0"].self_attn.kv_b_proj.register_forward_hook(lambda _, a, out: -4 * out)
+    assert generated(model) == greedy(model) != before
+
+
+def test_a_forward_that_returns_no_logits_is_refused():
+    (model := model_with("z_loss")).register_forward_hook(lambda _, args, out: {"logits": out})
+    with pytest.raises(UsageError, match="return a tensor of logits"):
+        Trainer(model).forward_backward(TOKENS)
+
+
+def test_an_auxiliary_loss_that_is_not_one_for_each_token_is_refused():
+    model = model_with("z_loss")
+    model.routers()[1].register_forward_hook(lambda m, _, out: (m.z_loss(out.logits), out)[1])
+    with pytest.raises(UsageError, match="z_loss needs one value for each token"):
+        Trainer(model).forward_backward(TOKENS)
+
+
+class Zeroed(nn.Linear):
+    def reset_parameters(self):
+        nn.init.zeros_(self.weight), nn.init.ones_(self.bias)
+
+
+def built_on_meta(make):
+    with torch.device("meta"):
+        model = dsv3.DeepseekV3(CONFIG, seed=0)
+        model.mine = make()
+    return dsv3.parallelize(model, Layout(), device="cpu").mine
+
+
+def test_a_module_on_meta_starts_as_its_reset_parameters_or_its_roles_say():
+    class Declared(nn.Linear):
+        roles = {"weight": dsv3.Role(init="zeros"), "bias": dsv3.Role(init="ones")}
+
+    for mine in built_on_meta(lambda: Zeroed(3, 2)), built_on_meta(lambda: Declared(3, 2)):
+        assert (mine.weight.tolist(), mine.bias.tolist()) == ([[0] * 3] * 2, [1, 1])
+    assert 0 < built_on_meta(lambda: nn.Linear(4, 2)).weight.abs().max() <= 0.5
+
+
+def test_zeros_that_meta_has_lost_are_not_made_random():
+    def make():
+        nn.init.zeros_((mine := Adapted(nn.Identity(), 3, 2)).extra.weight)
+        return mine
+
+    with pytest.raises(UsageError, match=r"mine\.extra\.weight is on the meta device"):
+        built_on_meta(make)
+
+
+def test_a_plans_key_that_matches_nothing_is_refused():
+    with pytest.raises(UsageError, match="matches no module"):
+        dsv3.parallelize(model_with("branches"), Layout(), plan={"layers.*.up": ColwiseParallel()})
