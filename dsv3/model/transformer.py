@@ -63,6 +63,10 @@ class DeepseekV3(nn.Module):
         if config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
         self.seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        for name, module in self.named_modules():
+            vars(module)["first_name"] = (
+                name  # Its weights go by this, even inside a later wrapper.
+            )
         roles = roles_of(self)
         for name, tensor in (*self.named_parameters(), *self.named_buffers()):
             init_weights(name, tensor, self.seed, config.initializer_range, init=roles[name].init)

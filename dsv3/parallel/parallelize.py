@@ -111,7 +111,9 @@ def fill_fresh(model: DeepseekV3, only: Container[str] | None = None) -> None:
     roles, std = roles_of(model), model.config.initializer_range
     for name, tensor, shape, offset, _ in local_shards(model):
         if only is None or name in only:
-            init_weights(name, tensor, model.seed, std, shape, offset, roles[name].init)
+            path, _, own = name.rpartition(".")
+            key = f"{getattr(model.get_submodule(path), 'first_name', path)}.{own}"
+            init_weights(key, tensor, model.seed, std, shape, offset, roles[name].init)
 
 
 def _tie(model: DeepseekV3) -> None:
