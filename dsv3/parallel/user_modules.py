@@ -31,7 +31,7 @@ def give_values(model: DeepseekV3) -> None:
             stock = type(module).__module__.startswith("torch.")
             wraps_ours = any(hasattr(inner, "backend") for inner in module.modules())
             if not wraps_ours and not (stock and any(writes_to(t) > 1 for t in blank.values())):
-                module.to_empty(device="cpu").reset_parameters()  # type: ignore[operator]
+                module.to_empty(device="cpu").reset_parameters()
     for name in lacking("", model):
         raise UsageError(
             f"{name} is on the meta device, and nothing says how it starts. Build its module "

@@ -77,7 +77,7 @@ def experts_follow_tp(parallel: Parallel) -> bool:
 
 def expanded(plan: Plan, model: nn.Module) -> dict[str, ParallelStyle]:
     """The style of each module that a key matches. As in torch, `*` stands for one level."""
-    names, found = [name for name, _ in model.named_modules()], {}
+    names, found = [name for name, _ in model.named_modules()], dict[str, ParallelStyle]()
     for key, style in plan.items():
         if not isinstance(style, ParallelStyle):
             raise UsageError(f"The plan's {key!r} must be a ParallelStyle, as ColwiseParallel().")

@@ -45,7 +45,7 @@ class FanOut(Style):
             return exchange(x, forward(axis), backward(axis))
 
         if isinstance(module, MLP):
-            module.fan_out = fan_out
+            vars(module)["fan_out"] = fan_out
         else:
             module.register_forward_pre_hook(lambda _, args: fan_out(args[0]))
 
