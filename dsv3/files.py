@@ -1,4 +1,4 @@
-"""Opens users' text, however it was saved. Every error names the file, the line and the cause."""
+"""Reads users' text, JSON and TOML. Every error names the file, the line and the cause."""
 
 import codecs
 import gzip
@@ -20,21 +20,15 @@ MAX_NESTING = 64
 CHUNK_BYTES = 2**20
 
 _LFS_POINTER = b"version https://git-lfs"
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+_UNICODE = [
+    "utf-8",
+    "utf-8-sig",
+    *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
+]
+_SAVE_AS_TEXT = (
+    "Save the file as UTF-8. If it is an archive, Parquet or compressed other than by gzip, "
+    "unpack it or export it as text first."
 )
-# How the files begin that are commonly given in place of text.
-_NOT_TEXT = {
-    rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as UTF-8 text",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
-    rb"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
-    rb"BZh\d1AY&SY": "compressed with bzip2. Unpack it, or use gzip",
-    rb"PAR1\x15": "Parquet. Export it as JSON Lines",
-    rb"\x93NUMPY": "a NumPy array. Token ids are mapped: keep them unzipped, in a .npy",
-}
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_TOML_KEY = re.compile(rf"(?m)(?:^|[\[{{,])(?:{_KEY_PART}\.){{{MAX_NESTING + 1}}}")
 # Control characters but tab and newline, overrides of the writing direction, lone surrogates.
@@ -42,12 +36,12 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def printable(text: object) -> str:
-    """`text` with the characters that would command a terminal spelt out, as in `\\x1b`."""
+    """Returns `text` with terminal control characters escaped, as in `\\x1b`."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def brief(value: object) -> str:
-    """A user's value as a message quotes it: escaped, and short."""
+    """Quotes a user's value for a message: escaped, and at most 80 characters long."""
     text = printable(repr(value))
     return text if len(text) <= 80 else text[:77] + "..."
 
@@ -57,7 +51,7 @@ def file_error(path: Path | str, cause: str, line: int | None = None) -> UsageEr
 
 
 def line_of(text: str, keys: Iterable[str]) -> int | None:
-    """Where JSON or TOML `text` sets the first of `keys` that it has. Parsers don't keep that."""
+    """The line on which JSON or TOML `text` sets one of `keys`. Earlier keys are preferred."""
     for key in keys:
         pattern = rf"""(?m)(^|[{{,\[])[ \t]*+(set\.)?["']?{re.escape(key)}["']?\s*[:=.\]]"""
         if match := re.search(pattern, text):
@@ -91,12 +85,12 @@ def text_chunks(path: Path) -> Iterator[str]:
     try:
         for data in _byte_chunks(path):
             if decoder is None:
-                _refuse_other_formats(path, data)
+                refuse_lfs_pointer(path, data)
                 decoder = codecs.getincrementaldecoder(_encoding(data))()
             text = newlines.decode(decoder.decode(data, final=not data), final=not data)
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
-                raise file_error(path, "a NUL byte: this is not text. Save it as UTF-8.", line)
+                raise file_error(path, f"a NUL byte, so this is not text. {_SAVE_AS_TEXT}", line)
             line += text.count("\n")
             if text:
                 yield text
@@ -104,14 +98,14 @@ def text_chunks(path: Path) -> Iterator[str]:
         before = error.object[: error.start].decode(error.encoding, "ignore")
         line += newlines.decode(before, final=True).count("\n")
         cause = f"byte {error.object[error.start]:#04x} is not {error.encoding.upper()} text."
-        fix = "Save the file as UTF-8."
+        fix = _SAVE_AS_TEXT
         if not data:
             fix = "It looks cut off: copy or download it again, or else save it as UTF-8."
         raise file_error(path, f"{cause} {fix}", line) from None
 
 
 def text_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, after its number."""
+    """Yields the number and the text of each line that is not blank."""
     number, rest = 0, ""
     for chunk in text_chunks(path):
         *ended, begun = chunk.split("\n")
@@ -144,7 +138,7 @@ def read_json(path: Path | str) -> Any:
 
 
 def parse_json(text: str, path: Path | str, line: int | None = None) -> Any:
-    """The value of `text`, which is all of the file `path` or else its line `line`."""
+    """Parses `text`, which is the whole of the file `path` or, if given, its line `line`."""
     if not text.strip():
         raise file_error(path, "the file is empty, where JSON was expected.", line)
     try:
@@ -194,24 +188,14 @@ def _byte_chunks(path: Path) -> Iterator[bytes]:
     yield b""
 
 
-def _refuse_other_formats(path: Path, head: bytes) -> None:
-    refuse_lfs_pointer(path, head)
-    for start, what in _NOT_TEXT.items():
-        if re.match(start, head):
-            raise file_error(path, f"this is not text but {what}.")
-
-
 def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of every ASCII character.
-    even, odd = head[:512:2], head[1:512:2]
-    if 0 not in even and 2 * odd.count(0) > len(odd):
-        return "utf-16-le"
-    if 0 not in odd and 2 * even.count(0) > len(even):
-        return "utf-16-be"
-    return "utf-8-sig"
+    """The Unicode encoding of a file that starts with `head`. Decoding then checks every byte."""
+    import chardet  # Imported late, so that all that reads no file runs on a host without it.
+
+    found = chardet.detect(
+        head, max_bytes=2048, include_encodings=_UNICODE, no_match_encoding="utf-8"
+    )
+    return found["encoding"] or "utf-8"  # It names none for binary data.
 
 
 def _json_hint(error: json.JSONDecodeError) -> str:

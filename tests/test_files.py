@@ -53,7 +53,7 @@ savings = st.builds(
     st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
     st.booleans(),
-    st.integers(4, 11),
+    st.sampled_from([4, 8, 12]),  # As the real size, these hold whole units of UTF-32.
 )
 characters = st.characters(codec="utf-8", exclude_characters="\0\r")
 # Joined, since st.text would merge the two alphabets and seldom draw a newline.
@@ -106,6 +106,7 @@ def test_json_is_the_same_however_it_was_saved(path, value, saving):
 @reuses_tmp_path
 @given(texts, savings)
 def test_a_broken_character_is_reported_on_its_line(path, text, saving):
+    text = "The encoding shows here. " + text
     line = text.count("\n") + 2
     with saving.of(text + "\n\udc00 rest", path), pytest.raises(UsageError, match=f"line {line}:"):
         read_text(path)
@@ -115,6 +116,21 @@ def test_a_broken_character_is_reported_on_its_line(path, text, saving):
 def test_utf16_without_a_mark_is_recognised(path, encoding):
     path.write_bytes('lr = 0.1\r\n\r\nout = "é"'.encode(encoding))
     assert read_toml(path) == {"lr": 0.1, "out": "é"}
+
+
+@pytest.mark.parametrize("start", ["“", "🙂", "深度求索", "Привет"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_text_without_a_mark_may_start_with_any_character(path, start, encoding):
+    path.write_bytes(f"{start} and then some English.\n".encode(encoding))
+    assert read_text(path) == f"{start} and then some English.\n"
+
+
+@reuses_tmp_path
+@given(texts, st.integers(2040, 2048))
+def test_utf8_without_a_mark_is_never_taken_for_another_encoding(path, text, padding):
+    for whole in "é" + text, "a" * padding + text:  # The detector's sample may end in a character.
+        path.write_bytes(whole.encode())
+        assert read_text(path) == whole
 
 
 def test_lines_keep_their_numbers_and_split_only_at_newlines(path):
@@ -140,9 +156,9 @@ def test_lines_keep_their_numbers_and_split_only_at_newlines(path):
         (read_toml, b"\na" + b".a" * 100 + b" = 1", "line 2.*nested deeper"),
         (read_toml, b"\n" + b'"a b".' * 100 + b"a = 1", "line 2.*nested deeper"),
         (read_text, "a\ncafé".encode()[:-1], "line 2.*cut off"),
-        (read_text, lzma.compress(b"text"), "xz"),
-        (read_text, gzip.compress(b"\x93NUMPY\1\0", mtime=0), r"unzipped, in a \.npy"),
-        (read_text, b"PK\x03\x04\n\0\0\0", "zip archive"),
+        (read_text, lzma.compress(b"text"), "compressed other than by gzip"),
+        (read_text, gzip.compress(b"\x93NUMPY\1\0", mtime=0), "unpack it"),
+        (read_text, b"PK\x03\x04\n\0\0\0", "archive"),
         (read_toml, b"a = " + b"[" * 5000, "nested deeper"),
         (read_text, b"version https://git-lfs.github.com/spec/v1\noid", "git lfs pull"),
         (read_text, b"a\nb\ncaf\xe9 au lait", "line 3.*0xe9.*UTF-8"),

@@ -246,3 +246,9 @@ def test_mistakes_are_refused_with_the_fix(monkeypatch, capsys):
     ):
         assert command.main(flags.split()) == 2 and words in capsys.readouterr().err
     assert [path.read_text() for path in Path().iterdir()] == ["[1]"]
+
+
+def test_a_host_without_safetensors_is_told_so(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    assert command.main(["--rehearse"]) == 2
+    assert "pip install safetensors" in capsys.readouterr().err

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from dsv3 import Config, DeepseekV3, save_pretrained
 
@@ -49,14 +50,10 @@ def our_folder(path, dtype=None, **changes):
 
 
 def tensors_in(folder):
-    from safetensors.torch import load_file  # The GPU tests import this file, and go without it.
-
     return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
 
 
 def rewrite(folder, tensors):
-    from safetensors.torch import save_file
-
     save_file({k: v.clone() for k, v in tensors.items()}, folder / "model.safetensors")
 
 

@@ -103,6 +103,16 @@ def test_a_separate_head_is_not_dropped_for_a_config_that_says_tied(tmp_path):
         load_pretrained(tmp_path)
 
 
+def test_a_file_that_the_library_refuses_fails_the_audit(tmp_path):
+    file = our_folder(tmp_path) / "model.safetensors"
+    file.write_bytes(file.read_bytes().replace(b'"format":"pt"', b'"format":1234', 1))
+    assert problems(tmp_path)[0] == ("damaged file", file.name)
+
+
+def test_weights_are_as_readable_to_others_as_the_config(tmp_path):
+    assert len({path.stat().st_mode for path in our_folder(tmp_path).iterdir()}) == 1
+
+
 @pytest.fixture
 def whole_file(tmp_path):
     return (our_folder(tmp_path) / "model.safetensors").read_bytes()

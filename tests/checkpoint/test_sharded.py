@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from dsv3 import Layout, load_pretrained, save_pretrained
-from dsv3.checkpoint.hf.tensor_files import Entry
+from dsv3.checkpoint.hf.tensor_files import Reader
 from dsv3.errors import UsageError
 from dsv3.parallel.shards import local_shards
 from tests.checkpoint.folders import differing, make_fp8, our_folder, rewrite, tensors_in
@@ -33,14 +33,14 @@ def load_and_save(root):
     root, report = Path(root), {}
     for case, (source, layout) in CASES.items():
         dtype = torch.bfloat16 if source in ("bfloat16", "wide-router") else torch.float32
-        with mock.patch.object(Entry, "read", autospec=True, side_effect=Entry.read) as read:
+        with mock.patch.object(Reader, "read", autospec=True, side_effect=Reader.read) as read:
             model = load_pretrained(root / source, dtype=dtype, layout=Layout(**layout))
         whole = load_pretrained(root / source, dtype=dtype).state_dict()
         gathered = {
             name: tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
             for name, tensor in (*model.named_parameters(), *model.named_buffers())
         }
-        boxes = [call.args[1] for call in read.call_args_list if call.args[1]]
+        boxes = [call.args[2] for call in read.call_args_list if call.args[2]]
         report[case] = {
             "wrong": [name for name, t in gathered.items() if not torch.equal(t, whole[name])],
             "read": sum(math.prod(s.stop - s.start for s in box) for box in boxes),

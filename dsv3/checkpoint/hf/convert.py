@@ -1,4 +1,4 @@
-"""Streams weights into a new folder in another type, one tensor at a time."""
+"""Converts weights to another dtype, holding one output file in memory at a time."""
 
 import contextlib
 import math
@@ -114,7 +114,7 @@ def export(
                 done += tensor.nbytes
                 if progress:
                     progress(done, total)
-                yield tensor
+                yield tensor.contiguous()
 
     writing.begin(target)
     try:

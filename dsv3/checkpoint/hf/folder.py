@@ -11,7 +11,7 @@ from torch import Tensor
 from dsv3.checkpoint.hf import names
 from dsv3.checkpoint.hf.assets import MODEL_FILES
 from dsv3.checkpoint.hf.block_scales import block_size, dequantise, scale_shape
-from dsv3.checkpoint.hf.tensor_files import DTYPES, Box, Entry, read_header
+from dsv3.checkpoint.hf.tensor_files import DTYPES, Box, Entry, Reader, read_header
 from dsv3.checkpoint.resume.step_folder import is_step_folder
 from dsv3.config import Config
 from dsv3.errors import UsageError
@@ -30,14 +30,17 @@ class Problem(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """Where a tensor of the published form lies. In a fused folder it starts at `first_row`."""
+    """Where the files keep one tensor of the published form."""
 
     values: Entry
     scales: Entry | None
-    first_row: int
+    first_row: int  # These two locate an expert within a tensor that transformers has fused.
+    expert: int | None
 
 
 class Folder:
+    """A Hugging Face folder, with the problems that its headers show."""
+
     def __init__(self, source: str | Path) -> None:
         self.path = locate(source, MODEL_FILES)
         if not self.path.is_dir():
@@ -53,6 +56,7 @@ class Folder:
         self.problems: list[Problem] = []
         self.entries: dict[str, Entry] = {}  # What the files hold, by the names that they use.
         self.weights: dict[str, Weight] = {}  # What the model needs, by the published names.
+        self.reader = Reader()
         self.index = self._read_index()
         files = self._files()
         self._read_headers(files)
@@ -63,7 +67,7 @@ class Folder:
             self._blame_absent_files(files)
 
     def checked(self) -> "Folder":
-        """This folder, if it can be loaded."""
+        """Returns this folder, or raises an error that lists its first problems."""
         if not self.problems:
             self._compare_copies()
             return self
@@ -76,12 +80,21 @@ class Folder:
 
     def read(self, name: str, box: Box | None = None) -> Tensor:
         """A box of a tensor in the published form, dequantised to float32 if it is FP8."""
-        values, scales, first = self.weights[name]
-        rows, *others = box or (slice(0, size) for size in self.table[name].shape)
-        box = slice(first + rows.start, first + rows.stop), *others
-        if scales is None:
-            return values.read(box)
-        return dequantise(values.read(box), box, scales.read(()), self.block)
+        values, scales, box = self.read_stored(name, box)
+        return values if scales is None else dequantise(values, box, scales, self.block)
+
+    def read_stored(self, name: str, box: Box | None = None) -> tuple[Tensor, Tensor | None, Box]:
+        """A box's values as stored, all the scales of its matrix, and its place in that matrix."""
+        values, scales, first, expert = self.weights[name]
+        box = box or tuple(slice(0, size) for size in self.table[name].shape)
+        if expert is None:
+            return self.reader.read(values, box), scales and self.reader.read(scales, ()), box
+        own, box = (
+            slice(expert, expert + 1),
+            (slice(first + box[0].start, first + box[0].stop), box[1]),
+        )
+        part = self.reader.read(values, (own, *box))[0]
+        return part, scales and self.reader.read(scales, (own,))[0], box
 
     def dtype(self, name: str) -> torch.dtype:
         return DTYPES[self.weights[name].values.dtype]
@@ -116,10 +129,12 @@ class Folder:
                 continue
             try:
                 header = read_header(path)
+                size, whole = path.stat().st_size, max((e.end for e in header.values()), default=0)
+                if size == whole:
+                    self.reader.open(path)  # So that `audit` passes only what will load.
             except UsageError as error:
                 self._report("damaged file", file, str(error).removeprefix(f"{path}: "))
                 continue
-            size, whole = path.stat().st_size, max((e.end for e in header.values()), default=0)
             if size < whole:
                 self._report("cut off", file, f"it has {size:,} of {whole:,} bytes")
             elif header and size > whole:  # As when a download starts again at the end of a part.
@@ -133,7 +148,7 @@ class Folder:
                     self.entries[name] = entry
 
     def _without_absent_prediction(self, config: Config) -> tuple[Config, list[str]]:
-        """transformers keeps the config's count of prediction modules but drops their weights."""
+        """Drops the MTP modules that the files lack. transformers saves only their count."""
         layers = {names.layer_of(name) for name in (*self.entries, *self.index)}
         depths = enumerate(names.prediction_layers(config), 1)
         found = max((depth for depth, layer in depths if layer in layers), default=0)
@@ -162,9 +177,9 @@ class Folder:
                 sound[key] = (key in self.entries or not stored.optional) and self._fits(key, shape)
             if sound[key]:
                 values, scales = self.entries[key], self.entries.get(key + names.SCALE)
-                if key != name and stored.expert is not None:
-                    values, scales = values.at(stored.expert), scales and scales.at(stored.expert)
-                self.weights[name] = Weight(values, scales, first)
+                self.weights[name] = Weight(
+                    values, scales, first, stored.expert if key != name else None
+                )
         for name, entry in self.entries.items():
             derived = name.endswith(".rotary_emb.inv_freq")  # Old releases saved these constants.
             if name.removesuffix(names.SCALE) not in sound and not derived:
@@ -198,14 +213,14 @@ class Folder:
         return False
 
     def _blame_absent_files(self, files: list[str]) -> None:
-        """A download brings the index last. Without it, the files' names tell their number."""
+        """Reports an unfinished download, which has no index yet, from the files' numbers."""
         numbered = re.search(r"-of-([0-9]+)\.safetensors$", files[0])
         if numbered and len(files) < (count := int(numbered[1])):
             detail = f"and {count - len(files):,} of the {count:,} files of weights"
             self.problems.insert(0, Problem("missing file", INDEX, detail))
 
     def _compare_copies(self) -> None:
-        """The model has one embedding and one head. A few rows tell whether a copy is one."""
+        """Compares the first rows of each copy of the embedding or head with the original."""
         for name, stored in self.table.items():
             if not (stored.optional and name in self.weights and name != stored.source):
                 continue

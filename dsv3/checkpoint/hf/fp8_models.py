@@ -40,7 +40,7 @@ def folder_types(config: Config, source: Folder, places: Mapping[str, str]) -> T
     """Of a folder that the kernels can take as it is. One with no FP8 is to be quantised."""
     types = {name: source.dtype(place) for name, place in places.items()}
     for name, place in places.items():
-        values, scales, first_row = source.weights[place]
+        values, scales, first_row, _ = source.weights[place]
         if scales is None:
             continue
         if source.block != BLOCK or first_row % BLOCK[0]:
@@ -99,12 +99,13 @@ def with_scales(table: dict[str, Stored], types: Types) -> dict[str, Stored]:
 def read_from(
     source: Folder, places: Mapping[str, str], name: str, box: Box
 ) -> tuple[Tensor, Tensor]:
-    values, scales, first = source.weights[places[name]]
-    if scales is None:
+    weight = source.weights[places[name]]
+    if weight.scales is None:
         return _quantised(source.read(places[name]), box)
-    top, (bands, _) = first // BLOCK[0], scale_shape(source.table[places[name]].shape)
-    own = slice(first + box[0].start, first + box[0].stop), box[1]
-    return values.read(own), scales.read((slice(top, top + bands),))
+    values, scales, _ = source.read_stored(places[name], box)
+    assert scales is not None
+    top, (bands, _) = weight.first_row // BLOCK[0], scale_shape(source.table[places[name]].shape)
+    return values, scales[top : top + bands]
 
 
 def _quantised(weight: Tensor, box: Box) -> tuple[Tensor, Tensor]:

@@ -1,23 +1,23 @@
-"""The safetensors format: a length, a JSON header, then the tensors' bytes end to end.
+"""Reads and writes safetensors files through the library of that name.
 
-The library of that name is the oracle in the tests. It cannot say which tensors of a cut-off file
-are lost, nor write a file without holding all of it, so the few lines that do are here.
+Only the header is parsed here. The library refuses a damaged file as a whole, while `audit` must
+say which of its tensors are lost.
 """
 
-import json
 import math
 import os
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from dsv3.files import brief, file_error, parse_json, refuse_lfs_pointer
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+REOPEN_AFTER_BYTES = 2**26
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -41,31 +41,46 @@ class Spec(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A tensor in a file."""
+    """A tensor as a file's header describes it."""
 
     path: Path
+    name: str
     dtype: str
     shape: tuple[int, ...]
     start: int
     end: int
 
-    def at(self, index: int) -> "Entry":
-        step = (self.end - self.start) // self.shape[0]
-        start = self.start + index * step
-        return self._replace(shape=self.shape[1:], start=start, end=start + step)
 
-    def read(self, box: Box) -> Tensor:
-        """A copy of `box`. Only its pages are read, and they are unmapped again on return."""
-        dtype = DTYPES[self.dtype]
+class Reader:
+    """Copies boxes out of files. Only the pages that a box touches are read from the disk.
+
+    Those pages stay mapped while their file is open, so it is opened anew at intervals. Opening it
+    for every tensor would parse the header each time.
+    """
+
+    def __init__(self) -> None:
+        self.file: Any = None
+        self.path: Path | None = None
+        self.touched = 0
+
+    def open(self, path: Path) -> None:
         try:
-            mapped = np.memmap(self.path, f"<i{dtype.itemsize}", "r", self.start, self.shape)
-        except (OSError, ValueError) as error:
-            raise file_error(self.path, f"changed or became unreadable: {error}.") from None
-        return torch.from_numpy(np.array(mapped[box])).view(dtype)
+            self.file, self.path, self.touched = safe_open(path, "pt"), path, 0
+        except (OSError, RuntimeError, SafetensorError) as error:
+            raise file_error(path, f"safetensors cannot read it: {error}.") from None
+
+    def read(self, entry: Entry, box: Box) -> Tensor:
+        if entry.path != self.path or self.touched > REOPEN_AFTER_BYTES:
+            self.open(entry.path)
+        self.touched += entry.end - entry.start
+        # A slice is a view of the file, and would keep all of its pages mapped.
+        with torch.device("cpu"):
+            part = self.file.get_slice(entry.name)[box or ...]
+        return part.clone(memory_format=torch.contiguous_format)
 
 
 def read_header(path: Path) -> dict[str, Entry]:
-    """The tensors that a file promises. In a file that was cut off, some end past its size."""
+    """The tensors that a file's header lists. In a cut-off file, some end past its size."""
     try:
         with path.open("rb") as file:
             refuse_lfs_pointer(path, file.peek(64))
@@ -94,28 +109,18 @@ def _entry(path: Path, name: str, item: Any, base: int) -> Entry:
             sane = len(shape) <= 8 and all(type(n) is int and n >= 0 for n in (*shape, start, end))
             known = DTYPES.get(dtype)  # Another type is refused later, by the tensor's name.
             if sane and (not known or end - start == Spec(known, tuple(shape)).nbytes):
-                return Entry(path, dtype, tuple(shape), base + start, base + end)
+                return Entry(path, name, dtype, tuple(shape), base + start, base + end)
     raise file_error(path, f"its header is damaged at {brief(name)}. Download it again.")
 
 
-def write_file(path: Path, specs: Mapping[str, Spec], tensors: Iterable[Tensor]) -> None:
-    """Writes `tensors`, which come in the order of `specs`, holding one at a time."""
-    codes = {dtype: code for code, dtype in DTYPES.items()}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    starts, end = {}, 0
-    # Wider types go first, so that every tensor is aligned.
-    for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
-        starts[name], end = end, end + spec.nbytes
-        span = [starts[name], end]
-        header[name] = {"dtype": codes[spec.dtype], "shape": spec.shape, "data_offsets": span}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for (name, spec), tensor in zip(specs.items(), tensors, strict=True):
-            assert spec == (tensor.dtype, tensor.shape), name
-            if tensor.numel():
-                file.seek(8 + len(text) + starts[name])
-                file.write(tensor.contiguous().view(torch.uint8).numpy().data)
-        file.flush()
+def write_file(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Writes a file and waits until it is on the disk. Any failure is an `OSError`."""
+    path.touch()
+    mode = path.stat().st_mode  # The library's temporary file is readable by its owner alone.
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(mode)
+    with path.open("rb+") as file:
         os.fsync(file.fileno())

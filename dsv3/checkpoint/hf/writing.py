@@ -9,7 +9,6 @@ import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ from dsv3.errors import UsageError
 from dsv3.files import file_error
 
 STAGING = ".dsv3-partial"
-MAX_FILE_BYTES = 5 * 10**9
+MAX_FILE_BYTES = 10**9  # The library writes a file at once, so a rank holds this much.
 
 Files = dict[str, dict[str, Spec]]  # The tensors of each file, in order.
 
@@ -63,7 +62,7 @@ def plan_files(shares: list[dict[str, Spec]]) -> list[Files]:
 def config_document(
     config: Config, dtype: torch.dtype, files: Mapping[str, bytes]
 ) -> dict[str, Any]:
-    """config.json for unquantised weights of `dtype`, with the companion `files` beside it."""
+    """config.json for unquantised weights of `dtype`, with the assets `files` beside it."""
     document = config.to_dict()
     document.pop("quantization_config", None)
     document["torch_dtype"] = str(dtype).removeprefix("torch.")
@@ -109,13 +108,13 @@ def discard(target: Path) -> None:
 def write_files(target: Path, files: Files, tensors: Iterator[Tensor]) -> None:
     for name, specs in files.items():
         with _writing_to(target):
-            write_file(target / STAGING / name, specs, islice(tensors, len(specs)))
+            write_file(target / STAGING / name, {key: next(tensors) for key in specs})
 
 
 def describe(
     target: Path, plans: list[Files], config: dict[str, Any], companions: Mapping[str, bytes]
 ) -> None:
-    """Adds all that is not weights."""
+    """Writes config.json, the index and the assets, such as the tokenizer."""
     files = {name: specs for plan in plans for name, specs in plan.items()}
     documents = {"config.json": config}
     if len(files) > 1:

@@ -9,6 +9,7 @@ import sys
 import time
 from argparse import Namespace
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 from dsv3.cli import flags
@@ -55,6 +56,11 @@ def _machine(rehearsal: bool) -> tuple[str, float, bool]:
     """The report's title, the GiB that steps may share, and whether there is FP8."""
     import torch
 
+    if not find_spec("safetensors"):
+        raise UsageError(
+            f"{sys.executable} has no safetensors, which saves the training step's model. Run "
+            "`pip install safetensors`; without a network, copy its wheel here and install that."
+        )
     if not (rehearsal or torch.cuda.is_available()):
         raise UsageError(
             f"torch {torch.__version__} under {sys.executable} sees no GPU. Name another Python "
