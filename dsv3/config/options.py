@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from functools import cache
 from numbers import Real
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -74,7 +73,6 @@ class Rule:
         return UsageError(f"{self.name} must be {wanted}, not {brief(value)}.{hint}")
 
 
-@cache
 def rules_of(cls: Any) -> dict[str, Rule]:
     """The rule for each argument of a dataclass. A subclass's new default keeps the old range."""
     hints, rules = get_type_hints(cls), {}

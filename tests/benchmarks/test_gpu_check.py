@@ -92,7 +92,7 @@ def test_the_gpu_tests_need_no_optional_package_and_each_is_in_one_shard(tmp_pat
     files = {step.arguments[2] for step in plan(False) if "pytest" in step.arguments}
     code = f"""
 import sys, pytest
-sys.modules.update(hypothesis=None, transformers=None, safetensors=None)
+sys.modules.update(hypothesis=None, transformers=None, chardet=None)
 for shard in "1/1", "1/2", "2/2":
     assert not pytest.main([*{sorted(files)}, "-m", "gpu", "--co", "-q", f"--shard={{shard}}"])
     print("=end=")

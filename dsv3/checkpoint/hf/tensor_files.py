@@ -65,7 +65,9 @@ class Reader:
 
     def open(self, path: Path) -> None:
         try:
-            self.file, self.path, self.touched = safe_open(path, "pt"), path, 0
+            with path.open("rb") as file:  # The library takes only paths that are valid UTF-8.
+                name = path if str(path).isprintable() else f"/dev/fd/{file.fileno()}"
+                self.file, self.path, self.touched = safe_open(name, "pt"), path, 0
         except (OSError, RuntimeError, SafetensorError) as error:
             raise file_error(path, f"safetensors cannot read it: {error}.") from None
 
