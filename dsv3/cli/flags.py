@@ -54,14 +54,33 @@ def add_model_flags(parser: ArgumentParser) -> None:
         "or a Hugging Face folder, for its weights",
     )
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a config field")
-    add("--backend", choices=("auto", "eager", "torch", "triton"), default="auto")
+    add(
+        "--backend",
+        choices=("auto", "eager", "torch", "triton"),
+        default="auto",
+        help="eager is the reference, torch is fast PyTorch, and triton is our kernels; auto, the"
+        " default, takes triton on a GPU that it supports, and otherwise torch",
+    )
     add("--device", choices=("cpu", "cuda"), help="default: cuda where there is a GPU")
     add("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16 on cuda, else float32")
     add(
-        "--fp8", action=BooleanOptionalAction, default=False, help="projections in block-scaled FP8"
+        "--fp8",
+        action=BooleanOptionalAction,
+        default=False,
+        help="compute the projections in block-scaled FP8",
     )
-    add("--seed", type=at_least(0), default=0)
-    parser.add_argument("--config", type=Path, metavar="TOML", help="these options; flags win")
+    add(
+        "--seed",
+        type=at_least(0),
+        default=0,
+        help="fixes fresh weights, the order of data and sampling (default: 0)",
+    )
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="TOML",
+        help="read options from this file; a flag on the command line overrides it",
+    )
     add_json_flag(parser)
 
 
@@ -71,25 +90,62 @@ def add_json_flag(parser: ArgumentParser) -> None:
 
 def add_batch_flags(parser: ArgumentParser) -> None:
     add, size = parser.add_argument_group("batch").add_argument, at_least(1)
-    add("--batch-size", type=size, help=f"sequences a step, over all ranks (default: {BATCH_SIZE})")
-    add("--micro-batch-size", type=size, help="sequences a forward call (default: all that can)")
-    add("--seq-len", type=size, help=f"tokens a sequence (default: {SEQ_LEN})")
+    add(
+        "--batch-size",
+        type=size,
+        help=f"sequences in each step, over all ranks (default: {BATCH_SIZE})",
+    )
+    add(
+        "--micro-batch-size",
+        type=size,
+        help="sequences in each forward call on a rank (default: the rank's whole share of the "
+        "batch, or as many as the pipeline schedule allows)",
+    )
+    add("--seq-len", type=size, help=f"tokens in each sequence (default: {SEQ_LEN})")
 
 
 def add_layout_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("layout", "The world size is pp × dp × cp × tp.")
     add, size = group.add_argument, at_least(1)
-    add("--pp", type=size, help="pipeline ranks")
-    add("--dp", type=size, help="data-parallel ranks (default: those that are left)")
-    add("--cp", type=size, help="ranks that split each sequence in attention")
-    add("--tp", type=size, help="ranks that split heads, MLP columns and the vocabulary")
-    add("--ep", type=size, help="ranks that split the experts; ep × etp divides dp × cp × tp")
+    add("--pp", type=size, help="pipeline parallelism: ranks that split the layers")
+    add(
+        "--dp",
+        type=size,
+        help="data parallelism: ranks that split the batch (default: world size / (pp × cp × tp))",
+    )
+    add("--cp", type=size, help="context parallelism: ranks that split each sequence")
+    add(
+        "--tp",
+        type=size,
+        help="tensor parallelism: ranks that split heads, MLP columns and the vocabulary",
+    )
+    add(
+        "--ep",
+        type=size,
+        help="expert parallelism: ranks that split the experts; ep × etp must divide dp × cp × tp",
+    )
     add("--etp", type=size, help="ranks that split each expert (default: tp when ep is 1, else 1)")
     add("--sp", action=BooleanOptionalAction, help="sequence parallelism over the tp ranks")
-    add("--zero", type=int, choices=ZERO_STAGES, help="shard nothing, the optimizer, or all")
-    add("--schedule", choices=SCHEDULES, help="of the pipeline (default: 1f1b)")
-    add("--split", type=whole_numbers, metavar="N,N", help="layers a stage (default: equal cost)")
-    add("--recompute", choices=RECOMPUTE, help="what backward works out again (default: none)")
+    add(
+        "--zero",
+        type=int,
+        choices=ZERO_STAGES,
+        help="0 shards nothing over the data-parallel ranks, 1 the optimizer state, and 3 also "
+        "the weights and gradients (FSDP)",
+    )
+    add("--schedule", choices=SCHEDULES, help="the pipeline schedule (default: 1f1b)")
+    add(
+        "--split",
+        type=whole_numbers,
+        metavar="N,N",
+        help="the number of layers in each pipeline stage (default: stages of about equal work)",
+    )
+    add(
+        "--recompute",
+        choices=RECOMPUTE,
+        help="activation checkpointing: selective redoes cheap steps in backward, and full whole "
+        "layers (default: none)",
+    )
     if parser.prog.split()[-1] in ("train", "verify"):
         add("--compile", action=BooleanOptionalAction, help="run the blocks through torch.compile")
 

@@ -37,10 +37,28 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--max-new-tokens", type=count, default=128, help="default: %(default)s")
     add("--temperature", type=number, default=0.0, help="default: 0, which is greedy")
     add("--top-k", type=count, default=0, help="sample from this many best tokens (default: all)")
-    add("--top-p", type=number, default=1.0, help="or from the best that add up to this share")
-    add("--end-ids", type=_token_ids, metavar="1,2", help="default: the folder's; '' for none")
-    add("--speculate", action="store_true", help="draft with the prediction module; same output")
-    add("--prefill-chunk", type=flags.at_least(1), help="prompt tokens a call (default: 2048)")
+    add(
+        "--top-p",
+        type=number,
+        default=1.0,
+        help="sample from the likeliest tokens whose probabilities add up to this (default: 1)",
+    )
+    add(
+        "--end-ids",
+        type=_token_ids,
+        metavar="1,2",
+        help="tokens that end a sequence (default: the model folder's; '' for none)",
+    )
+    add(
+        "--speculate",
+        action="store_true",
+        help="speculative decoding with the MTP module; the output is the same",
+    )
+    add(
+        "--prefill-chunk",
+        type=flags.at_least(1),
+        help="prompt tokens in each forward call (default: 2048)",
+    )
 
 
 def run(args: Namespace) -> int:

@@ -30,24 +30,62 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--data", type=Path, help="text, JSON Lines, a folder of those, or a .npy of token ids")
     add("--eval-data", type=Path, help="held-out data (default: a small tail of the text)")
     add("--tokenizer", help="bytes, a tokenizer.json or a hub name (default: the model folder's)")
-    add("--steps", type=count, default=300, help="default: %(default)s")
-    add("--lr", type=rate, help="the peak learning rate (default: by the model's width)")
-    add("--warmup-steps", type=flags.at_least(0), help="default: a tenth of the steps, up to 2000")
-    add("--weight-decay", type=rate, default=0.1, help="default: %(default)s")
+    add("--steps", type=count, default=300, help="optimizer steps; default: %(default)s")
+    add(
+        "--lr",
+        type=rate,
+        help="the peak learning rate (default: 2.2e-4 at V3's width, more for narrower models, "
+        "and a tenth of that for trained weights)",
+    )
+    add(
+        "--warmup-steps",
+        type=flags.at_least(0),
+        help="steps over which the learning rate rises (default: a tenth of all, up to 2000)",
+    )
+    add(
+        "--weight-decay", type=rate, default=0.1, help="AdamW's weight decay (default: %(default)s)"
+    )
     add("--clip", type=rate, default=1.0, help="the largest gradient norm; 0 for no limit")
-    add("--bias-update-rate", type=rate, default=1e-3, help="default: %(default)s")
-    add("--mtp-weight", type=rate, default=0.3, help="of the prediction loss (default: 0.3)")
-    add("--eval-every", type=count, metavar="STEPS", help="default: only after the last step")
-    add("--eval-batches", type=count, help="default: the steps, up to 8")
-    add("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
+    add(
+        "--bias-update-rate",
+        type=rate,
+        default=1e-3,
+        help="how far each step moves an expert's routing bias to even out the load (default: "
+        "%(default)s)",
+    )
+    add(
+        "--mtp-weight",
+        type=rate,
+        default=0.3,
+        help="the weight of the multi-token prediction (MTP) loss (default: 0.3)",
+    )
+    add(
+        "--eval-every",
+        type=count,
+        metavar="STEPS",
+        help="steps between held-out losses (default: only after the last step)",
+    )
+    add(
+        "--eval-batches",
+        type=count,
+        help="batches in each held-out loss (default: as many as --steps, up to 8)",
+    )
+    add("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one under runs/)")
     add(
         "--save-every",
         type=flags.at_least(0),
         default=1000,
         metavar="STEPS",
-        help="between checkpoints; with 0, only at the end or when stopped (default: %(default)s)",
+        help="steps between checkpoints; 0 saves only at the end or when stopped (default: "
+        "%(default)s)",
     )
-    add("--keep-checkpoints", type=count, default=3, metavar="N", help="default: the newest 3")
+    add(
+        "--keep-checkpoints",
+        type=count,
+        default=3,
+        metavar="N",
+        help="how many of the newest checkpoints to keep (default: 3)",
+    )
     add("--resume", action="store_true", help="go on from the newest whole checkpoint in --out")
     add("--profile", action="store_true", help="trace two early steps, into DIR/profile/")
     add("--tensorboard", action="store_true", help="log the metrics in DIR/tensorboard/ too")

@@ -18,7 +18,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_batch_flags(parser)
     flags.add_layout_flags(parser)
     flags.add_rank_flags(parser)
-    parser.add_argument("--steps", type=flags.at_least(1), default=1, help="default: %(default)s")
+    parser.add_argument(
+        "--steps",
+        type=flags.at_least(1),
+        default=1,
+        help="training steps to compare (default: %(default)s)",
+    )
     parser.set_defaults(dtype="float32")
 
 

@@ -13,6 +13,7 @@ from dsv3.errors import NotFiniteError
 from dsv3.generation.batch import CHUNK, GREEDY, Batch, Chunk, chunks
 from dsv3.generation.sampling import Sampling
 from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.forward import is_customised
 from dsv3.parallel.local_weights import on_local_weights
 from dsv3.parallel.state import parallel_of
 
@@ -106,7 +107,8 @@ def can_capture(model: DeepseekV3) -> bool:
     """Other backends, and sending tokens to other ranks, may wait on the host for their sizes."""
     device = next(model.parameters()).device
     alone = device.type == "cuda" and not parallel_of(model).distributed
-    return alone and model.backend.on(device).name == "triton"
+    plain = not is_customised(model, DeepseekV3)  # A replay would skip a user's Python.
+    return alone and plain and model.backend.on(device).name == "triton"
 
 
 def replayed(batch: Batch) -> Iterator[Tensor]:

@@ -34,7 +34,10 @@ class RMSNorm(nn.Module):
         self.eps, self.backend = eps, backend
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.backend.rms_norm(x, self.weight, self.eps)
+        return self.normalize(x, self.weight)
+
+    def normalize(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.backend.rms_norm(x, weight, self.eps)
 
 
 class MLP(nn.Module):

@@ -1,14 +1,15 @@
 """Everything that spreads the model over ranks. Start reading at `parallelize`.
 
-layout       the degrees, and which can work; `mesh` groups the ranks that `launch` has joined
-parallelize  applies a layout and leaves its `state` on the model; `build` first makes the model
-stages       which layers a rank keeps; `pipeline` runs them
-tensor       tensor and sequence parallelism; `context` and `experts` are the other two ways to cut
-collectives  what those three send, forward and backward, while a `backlog` of gradients is done
-pieces       the box of each weight that a rank holds; `shards` lets a module compute with it
-forward      `model(tokens)` under any layout
-masters      float32 weights and gradients: in `buckets` under ZeRO 0 and 1, else by `zero3`
-recompute    redoing layers or steps in backward; `compiled` is `torch.compile` for the layers
-fp8          computing in FP8; sending tokens in it (`fp8_dispatch`); holding it (`fp8_weights`)
-capacity     refuses what can't fit in memory
+layout, mesh       the degrees of parallelism, and the groups of ranks that `launch` has joined
+parallelize        applies a layout, and leaves its `state` on the model; `build` also makes it
+tensor/            tensor and sequence parallelism: the plans, and their `ParallelStyle`s
+pipeline/          pipeline parallelism: which layers a rank keeps, and torch's schedules
+context, expert    context and expert parallelism
+fsdp               ZeRO-3. ZeRO 0 and 1 are in `dsv3.optim`
+collectives        differentiable collectives, which hide the `weight_grad_store`'s work
+shards             which part of each weight a rank holds; `local_weights` computes with it
+forward            the context of `model(tokens)` under any layout
+user_modules       first values for users' modules, and the places where they are refused
+recompute          activation checkpointing; `compiled` is `torch.compile` for the layers
+capacity           refuses what can't fit in memory
 """

@@ -34,9 +34,7 @@ class Axis:
     ranks: tuple[int, ...]
     index: int
     group: dist.ProcessGroup | None = field(repr=False)  # None without torch.distributed
-    weight_grads: WeightGradStore = field(
-        repr=False
-    )  # What to do while a gradient travels along it.
+    weight_grads: WeightGradStore = field(repr=False)  # Runs while a gradient travels.
 
     @property
     def size(self) -> int:

@@ -1,4 +1,4 @@
-"""Trading time for memory: redoing a whole layer in backward, or only its cheap steps."""
+"""Activation checkpointing: redoing a whole layer in backward, or only its cheap steps."""
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -14,10 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from dsv3.fp8.backend import noted_rows
 from dsv3.model.attention import Attention
 from dsv3.model.layers import MLP, RMSNorm
-from dsv3.parallel.local_weights import on_local_weights
 
 # None of these communicates, so `selective` never repeats a collective.
-CHEAP_STEPS = {RMSNorm: ["forward"], Attention: ["queries", "up_project"], MLP: ["activation"]}
+CHEAP_STEPS = {RMSNorm: ["normalize"], Attention: ["queries", "up_project"], MLP: ["activation"]}
 
 
 def recompute_blocks(blocks: Iterable[nn.Module]) -> None:
@@ -32,18 +31,9 @@ def recompute_steps(blocks: Iterable[nn.Module], compiled: bool) -> None:
         wrapper = _redone if compiled else recipes.record
         for module in block.modules():
             for name in CHEAP_STEPS.get(type(module), []):
-                step = getattr(module, name)
-                if name == "forward" and not compiled:
-                    step = partial(_unhooked, module, step)
-                setattr(module, name, partial(wrapper, step))
+                setattr(module, name, partial(wrapper, getattr(module, name)))
         if not compiled:
             block.forward = partial(recipes.run, block.forward)
-
-
-def _unhooked(module: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
-    """A `forward` is redone without the hooks that unwrap its weights."""
-    with on_local_weights([module]):
-        return forward(*args)
 
 
 def _redone(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

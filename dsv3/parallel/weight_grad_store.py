@@ -1,7 +1,8 @@
 """Work that backward can put off: weight gradients, and the reductions that follow them."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -18,16 +19,28 @@ class WeightGradStore:
     def __init__(self) -> None:
         self.jobs: deque[Job] = deque()
         self.held = False
+        self.wrappers: list[Callable[[Job], Job]] = []
 
     def add(self, job: Job) -> None:
+        for wrap in self.wrappers:
+            job = wrap(job)
         self.jobs.append(job)
+
+    @contextmanager
+    def wrapping(self, wrap: Callable[[Job], Job]) -> Iterator[None]:
+        """Lets a tracer note where each job is added, and know that again when it runs."""
+        self.wrappers.append(wrap)
+        try:
+            yield
+        finally:
+            self.wrappers.remove(wrap)
 
     def run(self) -> None:
         if not self.held:
             self.take()()
 
     def take(self) -> Callable[[], None]:
-        """Empty the backlog into one job."""
+        """Empty the store into one job."""
         jobs, self.jobs = self.jobs, deque()
         return partial(_drain, jobs)
 

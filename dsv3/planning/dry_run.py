@@ -78,7 +78,7 @@ class Job:
 
 
 @contextmanager
-def hollow_rank(
+def fake_rank(
     job: Job, rank: int, generating: bool = False
 ) -> Iterator[tuple[DeepseekV3, MetaMode]]:
     with fake_world(rank, job.world_size, job.device):
@@ -131,7 +131,7 @@ class DryRun(Trainer):
         self._copies.make()  # They last through the step, so they count with the weights.
         self.copies = self._copies.made
 
-    def rehearse(
+    def run_step(
         self,
         job: Job,
         announce: Callable[[str, Stage | None], None],

@@ -1,6 +1,6 @@
 """The tensor bytes on each pipeline rank, through a whole training step.
 
-A rehearsal shows what each layer allocates and frees in each part of one micro-batch. Layers that
+A dry run shows what each layer allocates and frees in each part of one micro-batch. Layers that
 are alike do alike, and so do micro-batches, so the step is those parts in the schedule's order.
 """
 
@@ -21,7 +21,7 @@ from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
 from dsv3.optim.buckets import Master
 from dsv3.parallel.pipeline.stages import plan_stages
-from dsv3.planning.dry_run import DryRun, Job, hollow_rank, steered
+from dsv3.planning.dry_run import DryRun, Job, fake_rank, steered
 from dsv3.planning.memory_tracker import ACTIVATIONS, TEMPORARY, MemoryTracker, Part, Span, in_turn
 from dsv3.planning.routing import choices
 from dsv3.planning.schedules import actions
@@ -107,15 +107,15 @@ def observe(
     job: Job, rank: int, make: Callable[[DeepseekV3], MemoryTracker] = MemoryTracker, **options: Any
 ) -> Observed:
     routes = job.routes(rank)
-    with hollow_rank(job, rank) as (model, world):
-        trainer, ledger = DryRun(model, job), make(model)
-        with steered(model, routes, world), ledger.keeping():
-            trainer.rehearse(job, ledger.announce, **options)
-            ledger.set_apart(trainer.gradients)
+    with fake_rank(job, rank) as (model, world):
+        trainer, tracker = DryRun(model, job), make(model)
+        with steered(model, routes, world), tracker.keeping():
+            trainer.run_step(job, tracker.announce, **options)
+            tracker.set_apart(trainer.gradients)
         static = _static(model, trainer.masters, trainer.gradients, trainer.copies)
     tokens = job.micro_batch_size * job.seq_len // job.layout.cp
-    tokens //= ledger.parallel.sequence_axis.size
-    return Observed(static, ledger.parts, tokens * job.config.hidden_size * job.dtype.itemsize)
+    tokens //= tracker.parallel.sequence_axis.size
+    return Observed(static, tracker.parts, tokens * job.config.hidden_size * job.dtype.itemsize)
 
 
 def _static(
@@ -161,7 +161,7 @@ def _compose(
     def most(*kinds: str) -> int:
         return replay(job, own, cache(partial(span, kinds)), 0).peak
 
-    # Under ZeRO-3 gradients come and go with the step, so the ledger has them.
+    # Under ZeRO-3 gradients come and go with the step, so the tracker has them.
     sharded = job.layout.zero == 3 and job.world_size > 1
     lasting = sum(total.values()) - total["gradients"] * sharded
     buffers = replay(job, own, lambda *_: Span(), observed.hidden).peak

@@ -1,4 +1,4 @@
-"""Every allocation of a rehearsal, and the work done, by part of the step and by layer."""
+"""Every allocation of a dry run, and the work done, by part of the step and by layer."""
 
 import inspect
 import weakref

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from torch import nn
 
@@ -56,9 +55,8 @@ class Sites:
                 hooks.enter_context(enter)
                 hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
             if hasattr(self.model, "parallel"):
-                weight_grads = parallel_of(self.model).mesh.weight_grads
                 hooks.enter_context(
-                    patch.object(weight_grads, "add", partial(self._add, weight_grads.add))
+                    parallel_of(self.model).mesh.weight_grads.wrapping(self._put_off)
                 )
             yield
 
@@ -76,9 +74,9 @@ class Sites:
             self.starts.append(next_node_number())
             self.makers.append(self.stack[-1])
 
-    def _add(self, add: Callable[[Any], None], job: Callable[[], object]) -> None:
+    def _put_off(self, job: Callable[[], object]) -> Callable[[], object]:
         """A weight gradient that is put off still belongs to the call that put it off."""
-        add(partial(self._run_as, self.current(), job))
+        return partial(self._run_as, self.current(), job)
 
     def _run_as(self, site: Site, job: Callable[[], object]) -> None:
         self.deferred = site

@@ -1,4 +1,4 @@
-"""The report of `dsv3 layouts`: a rehearsal under a recorder."""
+"""The report of `dsv3 layouts`: a dry run under a recorder."""
 
 import re
 from collections.abc import Collection
@@ -13,7 +13,7 @@ from dsv3.fp8.linears import compute_in_fp8
 from dsv3.generation.batch import Batch, Chunk, check_supported
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.pipeline.stages import plan_stages
-from dsv3.planning.dry_run import DryRun, Job, hollow_rank, steered
+from dsv3.planning.dry_run import DryRun, Job, fake_rank, steered
 from dsv3.planning.fake_world import MetaMode
 from dsv3.planning.memory import meta_model
 from dsv3.planning.recorder import Recorder
@@ -27,7 +27,7 @@ def trace(
 ) -> Report:
     """What `rank` does with one micro-batch, without hardware."""
     check_layers(job, rank, phase, layers)
-    with hollow_rank(job, rank, phase == "inference") as (model, world):
+    with fake_rank(job, rank, phase == "inference") as (model, world):
         return observe(model, job, phase, layers, world)
 
 
@@ -79,7 +79,7 @@ def observe(
     size, device = job.micro_batch_size, next(model.parameters()).device
     with routing(), recorder.recording(), torch.no_grad():
         if trainer:
-            trainer.rehearse(job, announce)
+            trainer.run_step(job, announce)
         elif phase == "forward":
             model(torch.zeros(size, job.seq_len, dtype=torch.int64, device=device))
         else:

@@ -64,7 +64,7 @@ def real_trainer(job):
 
 
 def live_reports(runs):
-    """The report of a live rehearsal, and the linears of a whole step under the real schedule."""
+    """The report of a live dry run, and the linears of a whole step under the real schedule."""
     found = []
     for job, phase in map(job_of, runs):
         report, step = observe(real_model(job), job, phase).to_dict(), None
@@ -79,7 +79,7 @@ def live_reports(runs):
 
 
 class Tally(TorchDispatchMode):
-    """The bytes of the living storages made inside. It shares no code with `Ledger`."""
+    """The bytes of the living storages made inside. It shares no code with `MemoryTracker`."""
 
     def __init__(self):
         super().__init__()

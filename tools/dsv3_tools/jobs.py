@@ -17,13 +17,17 @@ if TYPE_CHECKING:
 MOST_RANKS = 2**20
 MOST_TOKENS = 2**22  # In a micro-batch. Their choices of experts are real tensors.
 FIGURES = {
-    "memory": ("--gpu-memory", "GIB", "of one GPU"),
-    "reserve": ("--reserve", "GIB", "kept for the runtime (default: 8%% of the memory)"),
-    "tflops": ("--gpu-tflops", "TFLOPS", "that a bfloat16 matmul reaches"),
-    "bandwidth": ("--gpu-bandwidth", "GB/S", "to its own memory"),
-    "link": ("--gpu-link", "GB/S", "each way, within a node"),
-    "network": ("--gpu-network", "GB/S", "each way, between nodes"),
-    "per_node": ("--gpus-per-node", "N", "default: 8"),
+    "memory": ("--gpu-memory", "GIB", "the memory of one GPU"),
+    "reserve": (
+        "--reserve",
+        "GIB",
+        "memory set aside for CUDA and NCCL (default: 8%% of the memory)",
+    ),
+    "tflops": ("--gpu-tflops", "TFLOPS", "the speed of a large bfloat16 matmul"),
+    "bandwidth": ("--gpu-bandwidth", "GB/S", "the bandwidth of its own memory"),
+    "link": ("--gpu-link", "GB/S", "the bandwidth in each direction between GPUs of one node"),
+    "network": ("--gpu-network", "GB/S", "each GPU's bandwidth in each direction between nodes"),
+    "per_node": ("--gpus-per-node", "N", "GPUs in each node (default: 8)"),
 }
 
 
@@ -31,8 +35,14 @@ def add_job_flags(parser: ArgumentParser, counts: bool = True) -> None:
     flags.add_model_flags(parser)
     flags.add_batch_flags(parser)
     flags.add_layout_flags(parser)
-    parser.flags["--device"].help = "to describe (default: cuda, with or without one here)"  # type: ignore[attr-defined]
-    parser.add_argument("--world-size", type=flags.at_least(1), help="default: the least that fits")
+    parser.flags[
+        "--device"
+    ].help = "the device to plan for (default: cuda, even on a machine without one)"  # type: ignore[attr-defined]
+    parser.add_argument(
+        "--world-size",
+        type=flags.at_least(1),
+        help="ranks in all (default: the fewest that the layout needs)",
+    )
     if counts:
         about = "a JSON list of a micro-batch's tokens for each expert (default: even)"
         parser.add_argument("--expert-counts", type=Path, metavar="FILE", help=about)
@@ -40,7 +50,11 @@ def add_job_flags(parser: ArgumentParser, counts: bool = True) -> None:
 
 def add_gpu_flags(parser: ArgumentParser, figures: tuple[str, ...], default: str | None) -> None:
     add = parser.add_argument_group("GPU", "Your own figures replace those of --gpu.").add_argument
-    about = f"default: {default}" if default else "to say whether the run fits it"
+    about = (
+        f"the GPU to plan for (default: {default})"
+        if default
+        else "say whether the run fits this GPU"
+    )
     add("--gpu", type=str.lower, choices=GPUS, default=default, help=about)
     for name in figures:
         flag, unit, about = FIGURES[name]

@@ -22,11 +22,16 @@ def add_arguments(parser: ArgumentParser) -> None:
     jobs.add_job_flags(parser)
     flags.add_rank_flags(parser)
     add = parser.add_argument_group("report").add_argument
-    add("--rank", type=flags.at_least(0), default=0, help="default: %(default)s")
-    about = "indices, as in 3 or 0,3 or 3-5 (default: all the rank's)"
+    add("--rank", type=flags.at_least(0), default=0, help="the rank to show (default: %(default)s)")
+    about = "the layers to show, as in 3 or 0,3 or 3-5 (default: all that the rank holds)"
     add("--layers", type=flags.layer_indices, help=about)
     phases = "forward", "backward", "inference"
-    add("--phase", choices=phases, default="backward", help="default: backward, with all passes")
+    add(
+        "--phase",
+        choices=phases,
+        default="backward",
+        help="what to trace (default: backward, which is a whole training step)",
+    )
     add("--filter", metavar="NAME", help="only names that contain this; * matches anything")
     formats = "table", "lines", "csv", "parameters"
     add("--format", choices=formats, default="table", help="default: %(default)s")

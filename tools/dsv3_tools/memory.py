@@ -17,7 +17,7 @@ GROUPS = "parameters", "gradients", "master_weights", "optimizer_state", "activa
 
 def add_arguments(parser: ArgumentParser) -> None:
     jobs.add_job_flags(parser)
-    about = "how many times its share of the tokens one ep rank gets (default: 1)"
+    about = "uneven routing: one ep rank gets this many times its share of tokens (default: 1)"
     parser.add_argument("--skew", type=flags.at_least(1, float), default=1, help=about)
     jobs.add_gpu_flags(parser, ("memory", "reserve"), None)
 
@@ -75,7 +75,7 @@ def _print(report: dict[str, Any]) -> None:
     rows = [[x.replace("_", " "), *map(gib, fullest[x].values())] for x in GROUPS]
     print_table([f"stage {fullest['stage']}, the fullest", "dense", "experts"], rows)
     temporary = (f"{x.replace('_', ' ')} {gib(size)}" for x, size in fullest["temporary"].items())
-    say(f"Temporary: {', '.join(temporary)}. Each is at its own largest.\n")
+    say(f"Temporary: {', '.join(temporary)}. These are maxima, reached at different times.\n")
     cache = gib(report["generation_cache_bytes"])
     say(f"Generating for this batch instead would keep a cache of {cache} on each rank.")
     if "fits" not in report:
@@ -83,8 +83,8 @@ def _print(report: dict[str, Any]) -> None:
     batch = "{batch_size} × {seq_len} tokens a step".format(**report)
     say(
         f"It {'fits' if report['fits'] else 'does not fit'} {report['gpu']} at {batch}: "
-        f"the peak is {gib(report['peak_bytes'])}, of {gib(report['usable_bytes'])} "
-        f"beside a reserve of {gib(report['reserve_bytes'])} for the runtime."
+        f"the peak is {gib(report['peak_bytes'])}, and {gib(report['usable_bytes'])} are available "
+        f"once {gib(report['reserve_bytes'])} are set aside for CUDA and NCCL."
     )
     for change in report["changes"]:
         peak = gib(change["peak_bytes"])

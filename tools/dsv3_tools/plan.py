@@ -23,7 +23,9 @@ FULL_SIZE, SEQ_LEN, SEQUENCES = 1024, 4096, 8  # From that width on: tokens, and
 def add_arguments(parser: ArgumentParser) -> None:
     jobs.add_job_flags(parser, counts=False)
     jobs.add_gpu_flags(parser, tuple(jobs.FIGURES), "h100")
-    parser.add_argument("--top", type=flags.at_least(1), default=5, help="how many (default: 5)")
+    parser.add_argument(
+        "--top", type=flags.at_least(1), default=5, help="how many layouts to list (default: 5)"
+    )
     parser.set_defaults(world_size=8)
     parser.epilog = "A layout flag fixes that choice, and the rest are searched."
     known = parser.flags  # type: ignore[attr-defined]
