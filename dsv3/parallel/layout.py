@@ -134,7 +134,7 @@ class Layout:
         return rounds > 0 and micro_batches % rounds == 0
 
     def micro_batch_size(self, sequences: int, wanted: int | None = None) -> int:
-        """How many of a rank's `sequences` go through at once: `wanted`, or else the most that can."""
+        """How many of a rank's `sequences` go through at once: `wanted`, or the most possible."""
         sizes = [n for n in _factors(sequences) if self.accepts(sequences // n)]
         if not sizes:
             least = next(n for n in range(sequences + 1, 2**31) if self.accepts(n))

@@ -65,12 +65,12 @@ class Ranges:
                 enter = partial(self._enter, name)
                 hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            hooks.enter_context(weight_grads.wrapping(self._put_off))
             for owner, method, replacement in (
                 (Objective, "__call__", micro_batch),
                 (trainer, "step", self.named("update")(trainer.step)),
                 (trainer, "evaluate", self.named("evaluate")(trainer.evaluate)),
                 (trainer._masters, "layer_finished", reduction),
-                (weight_grads, "add", partial(self._put_off, weight_grads.add)),
             ):
                 hooks.enter_context(patch.object(owner, method, replacement))
             yield
@@ -103,9 +103,9 @@ class Ranges:
         self._pop_to(self.before_backward or 0)
         self.before_backward = None
 
-    def _put_off(self, add: Callable[[Any], None], job: Callable[[], object]) -> None:
+    def _put_off(self, job: Callable[[], object]) -> Callable[[], object]:
         """A weight gradient, or a layer's reduction, runs later under its own name."""
-        add(self.named(f"{self.open[-1][0].removesuffix(' backward')} deferred")(job))
+        return self.named(f"{self.open[-1][0].removesuffix(' backward')} deferred")(job)
 
     def _push(self, name: str) -> None:
         self.names.add(name)
