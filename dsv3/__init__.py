@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dsv3.checkpoint.hf.pretrained import load_pretrained as load_pretrained
+    from dsv3.checkpoint.hf.pretrained import load_weights as load_weights
     from dsv3.checkpoint.hf.pretrained import save_pretrained as save_pretrained
     from dsv3.config import Config as Config
     from dsv3.generation.api import generate as generate
@@ -28,6 +29,7 @@ _EXPORTS = {
     "Trainer": "dsv3.training.trainer",
     "generate": "dsv3.generation.api",
     "load_pretrained": "dsv3.checkpoint.hf.pretrained",
+    "load_weights": "dsv3.checkpoint.hf.pretrained",
     "parallelize": "dsv3.parallel.parallelize",
     "record": "dsv3.planning.recorder",
     "save_pretrained": "dsv3.checkpoint.hf.pretrained",

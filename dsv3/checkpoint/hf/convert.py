@@ -72,7 +72,7 @@ def _convert_step(
     experts = lru_cache(maxsize=1)(rows)  # Small experts share a chunk, which is read whole.
 
     def read(name: str) -> Tensor:
-        source, expert, shape, _ = table[name]
+        source, expert, shape, *_ = table[name]
         if expert is None:
             return rows(source, shape, 0, shape[0])
         count = max(CHUNK_ELEMENTS // math.prod(shape), 1)
@@ -138,7 +138,7 @@ def stored_specs(config: Config, dtype: torch.dtype) -> dict[str, Spec]:
             specs[name] = Spec(FP8, stored.shape)
             specs[name + names.SCALE] = Spec(torch.float32, block_scales.scale_shape(stored.shape))
         else:
-            specs[name] = Spec(writing.stored_dtype(name, _unquantised(dtype)), stored.shape)
+            specs[name] = Spec(stored.dtype or _unquantised(dtype), stored.shape)
     return specs
 
 

@@ -41,7 +41,7 @@ class Weight(NamedTuple):
 class Folder:
     """A Hugging Face folder, with the problems that its headers show."""
 
-    def __init__(self, source: str | Path) -> None:
+    def __init__(self, source: str | Path, changes: names.Changes | None = None) -> None:
         self.path = locate(source, MODEL_FILES)
         if not self.path.is_dir():
             raise file_error(self.path, "this is a file. Name the folder that holds the weights.")
@@ -56,12 +56,12 @@ class Folder:
         self.problems: list[Problem] = []
         self.entries: dict[str, Entry] = {}  # What the files hold, by the names that they use.
         self.weights: dict[str, Weight] = {}  # What the model needs, by the published names.
-        self.reader = Reader()
+        self.reader, self.changes = Reader(), changes
         self.index = self._read_index()
         files = self._files()
         self._read_headers(files)
         self.config, self.notes = self._without_absent_prediction(stated)
-        self.table = names.stored_tensors(self.config)
+        self.table = names.stored_tensors(self.config, changes)
         self._match()
         if self.problems and not self.index:
             self._blame_absent_files(files)
@@ -74,8 +74,16 @@ class Folder:
         lines = [f"  {kind}: {name} ({detail})" for kind, name, detail in self.problems[:5]]
         if more := len(self.problems[5:]):
             lines.append(f"  and {more:,} more, which `dsv3 checkpoint audit` lists")
-        broken = self.problems[0].kind in ("missing file", "damaged file", "cut off")
-        fix = "Copy or download it again" if broken else "Use the config.json of these weights"
+        fix = "Use the config.json of these weights"
+        if self.problems[0].kind in ("missing file", "damaged file", "cut off"):
+            fix = "Copy or download it again"
+        elif self.changes:
+            fix = "Give the model the same added modules as the one that was saved"
+        elif any(problem.kind == "unknown" for problem in self.problems):
+            fix += (
+                ". If the saved model had modules of your own, build it with them again and call "
+                "dsv3.load_weights(model, folder)"
+            )
         raise file_error(self.path, "\n".join([f"cannot be loaded. {fix}.", *lines]))
 
     def read(self, name: str, box: Box | None = None) -> Tensor:
@@ -162,7 +170,7 @@ class Folder:
 
     def _match(self) -> None:
         """Finds each expected tensor, under its own name or within a fused one."""
-        if self.config.tie_word_embeddings:
+        if self.config.tie_word_embeddings and names.HEAD not in self.table:
             self.table[names.HEAD] = self.table[names.EMBEDDING]._replace(optional=True)
             if names.HEAD in self.entries and names.EMBEDDING not in self.entries:
                 self.entries[names.EMBEDDING] = self.entries.pop(names.HEAD)
@@ -173,10 +181,14 @@ class Folder:
                 fused, rows, row = names.fused_place(stored)
                 if fused in self.entries:
                     key, shape, first = fused, (self.config.n_routed_experts, rows, shape[1]), row
-            if key not in sound:
+            if stored.added:
+                exact = tuple(code for code, dtype in DTYPES.items() if dtype == stored.dtype)
+                sound[name] = self._is(name, shape, exact if {*exact} - {*_PLAIN} else _PLAIN)
+            elif key not in sound:
                 sound[key] = (key in self.entries or not stored.optional) and self._fits(key, shape)
             if sound[key]:
-                values, scales = self.entries[key], self.entries.get(key + names.SCALE)
+                values = self.entries[key]
+                scales = None if stored.added else self.entries.get(key + names.SCALE)
                 self.weights[name] = Weight(
                     values, scales, first, stored.expert if key != name else None
                 )

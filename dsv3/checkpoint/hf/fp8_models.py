@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dsv3.checkpoint.hf import names
 from dsv3.checkpoint.hf.block_scales import BLOCK, FP8, quantise, scale_shape
 from dsv3.checkpoint.hf.folder import Folder
-from dsv3.checkpoint.hf.names import SCALE, Stored, local_parts
+from dsv3.checkpoint.hf.names import SCALE, Stored, Table, local_parts, stored_shards
 from dsv3.checkpoint.hf.tensor_files import DTYPES, Box
 from dsv3.config import Config
 from dsv3.files import file_error
@@ -21,14 +21,13 @@ from dsv3.model.init import init_weights
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.build import build
 from dsv3.parallel.parallelize import fill_fresh
-from dsv3.parallel.shards import local_shards
 
 Types = dict[str, torch.dtype]  # By a folder's names, those of scales included.
 Read = Callable[[str, Box], tuple[Tensor, Tensor]]  # A box of the values, and all the scales.
 
 
 def usual_types(config: Config) -> Types:
-    """What `dsv3 checkpoint convert` would quantise."""
+    """The dtypes of the weights that `dsv3 checkpoint convert` quantises, and of their scales."""
     types: Types = {}
     for name, stored in names.stored_tensors(config).items():
         if names.is_quantised(name) and not stored.optional:
@@ -37,7 +36,7 @@ def usual_types(config: Config) -> Types:
 
 
 def folder_types(config: Config, source: Folder, places: Mapping[str, str]) -> Types:
-    """Of a folder that the kernels can take as it is. One with no FP8 is to be quantised."""
+    """Each tensor's dtype, if the kernels can take them. A folder without FP8 gets quantised."""
     types = {name: source.dtype(place) for name, place in places.items()}
     for name, place in places.items():
         values, scales, first_row, _ = source.weights[place]
@@ -83,12 +82,12 @@ def build_with(config: Config, types: Types, **options: Any) -> DeepseekV3:
 
 
 def types_of(model: nn.Module, dtype: torch.dtype | None) -> Types:
-    """Those that saving must keep: all that are remembered or, given a `dtype`, the FP8 ones."""
+    """The dtypes that saving keeps: all of the folder's or, given a `dtype`, only the FP8 ones."""
     types: Types = vars(model).get("folder_types", {})
     return {n: t for n, t in types.items() if not dtype or t == FP8 or n.endswith(SCALE)}
 
 
-def with_scales(table: dict[str, Stored], types: Types) -> dict[str, Stored]:
+def with_scales(table: Table, types: Types) -> Table:
     return table | {
         name + SCALE: Stored(s.source + SCALE, s.expert, scale_shape(s.shape))
         for name, s in table.items()
@@ -109,34 +108,34 @@ def read_from(
 
 
 def _quantised(weight: Tensor, box: Box) -> tuple[Tensor, Tensor]:
-    """The whole weight first, so that its blocks are the same under every layout."""
+    """Quantises the whole weight before cutting it, so that every layout has the same blocks."""
     values, scales = quantise(weight)
     return values[box], scales
 
 
 @torch.no_grad()
-def fill_fp8(model: nn.Module, read: Read) -> None:
-    own = {piece.name: piece for piece in local_shards(model)}
-    for piece in own.values():
-        if piece.tensor.dtype == FP8:
-            parts = zip(local_parts(piece), local_parts(own[piece.name + SCALE]), strict=False)
-            for (name, box, values), (_, _, scales) in parts:
+def fill_fp8(model: DeepseekV3, table: Table, read: Read) -> None:
+    own = {shard.name: shard for shard in stored_shards(model, table)}
+    for shard in own.values():
+        if shard.tensor.dtype == FP8:
+            pair = (local_parts(own[shard.name + suffix], table) for suffix in ("", SCALE))
+            for (name, box, values), (_, _, scales) in zip(*pair, strict=False):
                 found = read(name, box)
                 values.copy_(found[0])
                 scales.copy_(found[1])
 
 
 def fresh_model(config: Config, **options: Any) -> DeepseekV3:
-    """The seed's first weights, quantised."""
+    """A model with the seed's initial weights, quantised to FP8."""
     model, table = build_with(config, usual_types(config), **options), names.stored_tensors(config)
 
     def read(name: str, box: Box) -> tuple[Tensor, Tensor]:
-        source, expert, shape, _ = table[name]
+        source, expert, shape, *_ = table[name]
         weight = torch.empty(1, *shape, dtype=torch.float32, device=next(model.parameters()).device)
         place = (config.n_routed_experts, *shape), (expert or 0, 0, 0)
         init_weights(source, weight, model.seed, config.initializer_range, *place)
         return _quantised(weight[0], box)
 
     fill_fresh(model)
-    fill_fp8(model, read)
+    fill_fp8(model, table, read)
     return model

@@ -1,4 +1,4 @@
-"""Brings each tensor's boxes to the one rank that writes it, a tensor at a time."""
+"""Brings each tensor's shards to the one rank that writes it, a tensor at a time."""
 
 import math
 from collections import defaultdict
@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from dsv3.checkpoint.hf.names import EMBEDDING, Stored, local_parts, split_experts
+from dsv3.checkpoint.hf.names import EMBEDDING, Table, local_parts, split_experts, stored_shards
 from dsv3.checkpoint.hf.tensor_files import Box, Spec
-from dsv3.checkpoint.hf.writing import stored_dtype
 from dsv3.checkpoint.ranks import Ranks
 from dsv3.errors import UsageError
-from dsv3.parallel.shards import local_shards
+from dsv3.model.transformer import DeepseekV3
 
 
 class Part(NamedTuple):
@@ -23,32 +22,35 @@ class Part(NamedTuple):
 
 
 class Gathering:
-    """Who writes each tensor of `table`, and the traffic that this takes."""
+    """Chooses the rank that writes each tensor of `table`, and sends the shards there."""
 
     def __init__(
         self,
-        model: nn.Module,
-        table: dict[str, Stored],
+        model: DeepseekV3,
+        table: Table,
         dtype: torch.dtype | None,
         ranks: Ranks,
         fixed: dict[str, torch.dtype],
     ) -> None:
         """The tensors that `fixed` names are saved in its types."""
         self.ranks = ranks
-        owned = [piece for piece in local_shards(model) if piece.owner and piece.tensor.numel()]
-        self.local = {name: view for piece in owned for name, _, view in local_parts(piece)}
+        owned = [shard for shard in stored_shards(model, table) if shard.owner]
+        self.local = {name: view for shard in owned for name, _, view in local_parts(shard, table)}
         self.parts: dict[str, list[Part]] = defaultdict(list)
-        held = ranks.gather([(piece.name, piece.box, piece.tensor.dtype) for piece in owned])
+        held = ranks.gather([(shard.name, shard.box, shard.tensor.dtype) for shard in owned])
         for rank, spans in enumerate(held):
             for source, whole, _ in spans:
-                for name, box in split_experts(source, whole).items():
-                    self.parts[name].append(Part(rank, box))
+                for name, box in split_experts(source, whole, table).items():
+                    if all(part.box != box for part in self.parts[name]):
+                        self.parts[name].append(Part(rank, box))
+                    elif rank == ranks.rank:  # A user's tensor may be on several pipeline stages.
+                        del self.local[name]
         self.sources = {name: s.source if s.optional else name for name, s in table.items()}
         self._check(table)
         dtypes = {source: dtype or own for spans in held for source, _, own in spans}
         self.specs = {}
         for name, stored in table.items():
-            usual = stored_dtype(name, dtypes.get(stored.source, dtypes[EMBEDDING]))
+            usual = stored.dtype or dtypes.get(stored.source, dtypes[EMBEDDING])
             self.specs[name] = Spec(fixed.get(self.sources[name], usual), stored.shape)
         # Tensors that must travel go first, so that no rank waits while another writes its own.
         order = sorted(table, key=lambda name: len(self.parts[self.sources[name]]) < 2)
@@ -83,11 +85,9 @@ class Gathering:
                     whole[box] = part
             yield whole
 
-    def _check(self, table: dict[str, Stored]) -> None:
+    def _check(self, table: Table) -> None:
         """A model that was altered after it was built must not be saved with holes."""
-        fix = "Only a model that still matches its config can be saved."
-        if name := min(self.parts.keys() - table.keys(), default=""):
-            raise UsageError(f"The model has {name}, for which its config has no place. {fix}")
+        fix = "A model may gain tensors, but it must keep those that its config describes."
         for name, stored in table.items():
             boxes = [part.box for part in self.parts[self.sources[name]]]
             held = sum(math.prod(s.stop - s.start for s in box) for box in boxes)

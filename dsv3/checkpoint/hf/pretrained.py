@@ -21,7 +21,6 @@ from dsv3.files import file_error, printable, user_path
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.build import build
 from dsv3.parallel.layout import Layout
-from dsv3.parallel.shards import local_shards
 from dsv3.parallel.state import parallel_of, require_known_weights
 
 
@@ -68,8 +67,17 @@ def folder_config(folder: str | Path) -> Config:
 
 
 def load_weights(model: DeepseekV3, folder: str | Path) -> None:
-    """Fills this rank's part of `model`, with no collective. A bad folder changes nothing."""
-    source = Folder(folder).checked()
+    """Loads a Hugging Face folder into a model that you built, with or without `parallelize`.
+
+    This is how a model with modules of your own is loaded: it must have the same ones as the
+    model that was saved. Every rank must call it. A folder that does not match changes nothing.
+    """
+    if any(weight.is_meta for weight in model.parameters()):
+        raise UsageError(
+            "A model on the meta device has no room for weights. Parallelize it first."
+        )
+    stages = Ranks(model) if parallel_of(model).layout.pp > 1 else None
+    source = Folder(folder, names.changes_of(model, stages)).checked()
     _fill(model, source, _places(model.config, source))
 
 
@@ -85,6 +93,8 @@ def save_pretrained(
     Every rank of a sharded model must call it, and all must see the same folder. The tokenizer
     and generation config of the folder that the model came from are saved with it. Weights that
     are held in FP8 stay so, and that model's other tensors default to their folder's types.
+    Parameters and persistent buffers that you added are saved under their names; `load_weights`
+    reads such a folder.
     """
     require_known_weights(model)
     target, ranks = user_path(folder), Ranks(model)
@@ -93,7 +103,8 @@ def save_pretrained(
     if dtype := dtype or parallel_of(model).dtype:
         writing.check_dtype(dtype)
     fixed = fp8_models.types_of(model, dtype)
-    table = fp8_models.with_scales(names.stored_tensors(model.config), fixed)
+    table = names.stored_tensors(model.config, names.changes_of(model, ranks))
+    table = fp8_models.with_scales(table, fixed)
     gathering = Gathering(model, table, dtype, ranks, fixed)
     plans = writing.plan_files(gathering.shares())
 
@@ -131,11 +142,14 @@ def _open(folder: str | Path) -> Folder:
     return source
 
 
+def _table(config: Config, source: Folder) -> names.Table:
+    return source.table if config == source.config else names.stored_tensors(config, source.changes)
+
+
 def _places(config: Config, source: Folder) -> dict[str, str]:
     """The folder's name for each tensor of a model with `config`, which may have fewer layers."""
-    table = source.table if config == source.config else names.stored_tensors(config)
     places, shift = {}, source.config.num_hidden_layers - config.num_hidden_layers
-    for name, stored in table.items():
+    for name, stored in _table(config, source).items():
         if stored.optional:
             continue
         layer, place = names.layer_of(name), name
@@ -146,7 +160,7 @@ def _places(config: Config, source: Folder) -> dict[str, str]:
         if found is None or beyond or found.shape != stored.shape:
             held = "nothing" if found is None or beyond else list(found.shape)
             ours, theirs = vars(config), vars(source.config)
-            changed = [f"{k}={v}" for k, v in theirs.items() if k != "extra" and ours[k] != v]
+            changed = [f"{k}={v}" for k, v in theirs.items() if k != "extra" and ours.get(k) != v]
             raise file_error(
                 source.path,
                 f"the model needs {name} as {list(stored.shape)}, for which the folder has "
@@ -164,11 +178,14 @@ def _fill(model: DeepseekV3, source: Folder, places: dict[str, str]) -> None:
     remember_companions(model, source.path)
     for layer, router in model.routers().items():
         # transformers keeps the routers of a 16-bit model in float32. Rounding would reroute.
-        kept = source.dtype(places[f"model.layers.{layer}.mlp.gate.weight"]) == torch.float32
+        place = places.get(f"model.layers.{layer}.mlp.gate.weight")
+        kept = place and source.dtype(place) == torch.float32
         if kept and router.weight.itemsize == source.dtype(names.EMBEDDING).itemsize == 2:
             router.float()
-    fp8_models.fill_fp8(model, partial(fp8_models.read_from, source, places))
-    for piece in local_shards(model):
-        if piece.tensor.dtype != FP8 and not piece.name.endswith(names.SCALE):
-            for name, box, view in names.local_parts(piece):
+    table = _table(model.config, source)
+    usual = {name: stored for name, stored in table.items() if not stored.added}
+    fp8_models.fill_fp8(model, usual, partial(fp8_models.read_from, source, places))
+    for shard in names.stored_shards(model, table):
+        for name, box, view in names.local_parts(shard, table):
+            if name in table and (table[name].added or view.dtype != FP8):
                 view.copy_(source.read(places[name], box))

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from dsv3.checkpoint.hf.assets import is_tokenizer_file
 from dsv3.checkpoint.hf.folder import INDEX, SINGLE_FILE
-from dsv3.checkpoint.hf.names import ROUTING_BIAS
 from dsv3.checkpoint.hf.tensor_files import Spec, write_file
 from dsv3.checkpoint.resume.step_folder import write_durably
 from dsv3.config import Config
@@ -35,10 +34,6 @@ Files = dict[str, dict[str, Spec]]  # The tensors of each file, in order.
 def check_dtype(dtype: torch.dtype) -> None:
     if dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         raise UsageError(f"dtype must be one like torch.float32 or torch.bfloat16, not {dtype!r}.")
-
-
-def stored_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if name.endswith(ROUTING_BIAS) else dtype
 
 
 def plan_files(shares: list[dict[str, Spec]]) -> list[Files]:
