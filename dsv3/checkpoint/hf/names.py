@@ -40,15 +40,15 @@ def stored_tensors(config: Config, changes: Changes | None = None) -> Table:
     """Every tensor of a folder. They are read off a model, so shapes are described in one place."""
     with torch.device("meta"):
         model = DeepseekV3(config, "eager", seed=0)
-    table, roles = {}, roles_of(model)
+    table, roles = Table(), roles_of(model)
     for name, tensor in model.named_parameters():
         shape = tuple(tensor.shape)
         if roles[name].expert:
             table |= {expert_name(name, e): Stored(name, e, shape[1:]) for e in range(shape[0])}
         else:
             table[name] = Stored(name, None, shape)
-    for name, tensor in model.named_buffers():
-        table[name] = Stored(name, None, tuple(tensor.shape), dtype=tensor.dtype)
+    for name, buffer in model.named_buffers():
+        table[name] = Stored(name, None, tuple(buffer.shape), dtype=buffer.dtype)
     head = EMBEDDING if config.tie_word_embeddings else HEAD
     for layer in prediction_layers(config):
         for copy, original in ("embed_tokens", EMBEDDING), ("shared_head.head", head):
