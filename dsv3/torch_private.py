@@ -231,6 +231,16 @@ def forward_hooks(module: torch.nn.Module) -> list[Callable]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def call_eagerly(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call a module with its hooks, but past the graph of `module.compile()`."""
+    return module._call_impl(*args, **kwargs)
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that `torch.compile` has wrapped, or else this one."""
+    return getattr(module, "_orig_mod", module)
+
+
 def apply_to_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], Any]) -> None:
     """Replace each parameter and buffer, as `module.to` does."""
     module._apply(change)

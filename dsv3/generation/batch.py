@@ -25,6 +25,7 @@ from dsv3.parallel.layout import Layout
 from dsv3.parallel.mesh import Axis
 from dsv3.parallel.state import compute_dtype, parallel_of
 from dsv3.parallel.tensor.vocabulary import whole_vocabulary
+from dsv3.torch_private import uncompiled
 
 CHUNK = 2048
 GREEDY = Sampling()
@@ -83,7 +84,7 @@ class Cached(Context):
         return self.cores(index)
 
     def output(self, h: Tensor) -> Tensor:
-        logits = self.model.head(h if self.at is None else _at(h, self.at))
+        logits = self.head(h if self.at is None else _at(h, self.at))
         return whole_vocabulary(logits, self.model.config.vocab_size, self.tp)
 
 
@@ -105,7 +106,7 @@ class Batch:
     ) -> None:
         config, parallel = model.config, parallel_of(model)
         check_supported(config, parallel.layout, speculate)
-        self.model, self.sampling, self.tp = model, sampling, parallel.mesh["tp"]
+        self.model, self.sampling, self.tp = uncompiled(model), sampling, parallel.mesh["tp"]
         self.drafter = config.num_hidden_layers if speculate else None  # The MTP module's layer.
 
         device, dtype = next(model.parameters()).device, compute_dtype(model)

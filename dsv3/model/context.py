@@ -38,7 +38,7 @@ class Context:
     def __init__(self, model: "DeepseekV3", rotary: Rotary | None = None) -> None:
         self.model = model
         self.rotary = rotary  # The positions, as angles. By default they count from 0.
-        self.routing: dict[int, Routing] = {}  # Each expert layer's choices, once it has run.
+        self.experts: dict[int, Tensor] = {}  # Each MoE layer's choices [B, S, K], once it has run.
         self.hidden: Tensor | None = None  # What the head reads, once the layers have run.
 
     def inputs(self, tokens: Tensor) -> Tensor:
@@ -64,11 +64,14 @@ class Context:
         return None
 
     def routed(self, index: int, routing: Routing) -> None:
-        self.routing[index] = routing
+        self.experts[index] = routing.experts
 
     def output(self, h: Tensor) -> Tensor:
         """What the call returns, given the last hidden state."""
-        return self.model.head(h)
+        return self.head(h)
+
+    def head(self, h: Tensor) -> Tensor:
+        return self.model.lm_head(self.model.fan_out(h))
 
 
 class AuxiliaryLoss(nn.Module):

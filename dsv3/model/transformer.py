@@ -80,9 +80,6 @@ class DeepseekV3(nn.Module):
         h = context.hidden = self.model(tokens, context)
         return context.output(h)
 
-    def head(self, h: Tensor) -> Tensor:
-        return self.lm_head(self.fan_out(h))
-
     def routers(self) -> dict[int, Router]:
         """The router of each layer that has one, by the layer's index."""
         layers = self.model.layers.items()

@@ -18,7 +18,7 @@ from dsv3.parallel.context import all_positions, own_positions
 from dsv3.parallel.pipeline.schedules import relay
 from dsv3.parallel.state import Parallel, compute_dtype
 from dsv3.parallel.tensor.vocabulary import whole_vocabulary
-from dsv3.torch_private import forward_hooks, tree_leaves
+from dsv3.torch_private import call_eagerly, forward_hooks, tree_leaves
 
 
 class ShardedContext(Context):
@@ -56,7 +56,7 @@ class ShardedContext(Context):
 
     def whole_logits(self, h: Tensor) -> Tensor:
         mesh = self.parallel.mesh
-        logits = whole_vocabulary(self.model.head(h), self.model.config.vocab_size, mesh["tp"])
+        logits = whole_vocabulary(self.head(h), self.model.config.vocab_size, mesh["tp"])
         return all_positions(logits, Split(mesh["cp"]))[:, : self.shape[1]].contiguous()
 
     def _gradients(self) -> Any:
@@ -102,12 +102,12 @@ def is_customised(module: nn.Module, *plain: type[nn.Module]) -> bool:
 def call_model(model: DeepseekV3, tokens: Tensor, context: Context) -> Any:
     """`model(tokens, context=context)`, also where a subclass doesn't take it or pass it on."""
     if not is_customised(model, DeepseekV3):
-        return model(tokens, context=context)
+        return call_eagerly(model, tokens, context=context)
     taken = inspect.signature(model.forward).parameters
     takes = "context" in taken or any(p.kind is p.VAR_KEYWORD for p in taken.values())
     usual, model.new_context = model.new_context, lambda _: context
     try:
-        logits = model(tokens, context=context) if takes else model(tokens)
+        logits = call_eagerly(model, tokens, **({"context": context} if takes else {}))
     finally:
         model.new_context = usual
     wanted = [*tokens.shape, model.config.vocab_size]

@@ -13,6 +13,7 @@ from dsv3.model.context import Stage
 from dsv3.model.roles import Role
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.mesh import Axis, Mesh
+from dsv3.torch_private import uncompiled
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -93,6 +94,7 @@ def parallel_of(model: Any) -> Parallel:
 
 def require_known_weights(model: nn.Module) -> None:
     """Refuse weights that `parallelize` didn't place, since nothing would sum their gradients."""
+    model = uncompiled(model)
     parallel = parallel_of(model)
     for name, p in model.named_parameters():
         if isinstance(p, DTensor) and not parallel.distributed:

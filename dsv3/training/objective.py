@@ -31,6 +31,7 @@ from dsv3.parallel.forward import (
 )
 from dsv3.parallel.state import Parallel
 from dsv3.parallel.tensor.vocabulary import cross_entropy
+from dsv3.torch_private import uncompiled
 
 LOSSES = ("loss", "mtp_loss", "balance_loss")
 LOGITS_AT_ONCE = 2**28  # 1 GiB in float32.
@@ -58,7 +59,7 @@ class Objective:
         mtp_weight: float = 0,
         layer_finished: Callable[[int], None] = lambda layer: None,
     ) -> None:
-        self.model, self.parallel, self.layer_finished = model, parallel, layer_finished
+        self.model, self.parallel, self.layer_finished = uncompiled(model), parallel, layer_finished
         config, mesh = model.config, parallel.mesh
         self.mtp_weight, self.size = mtp_weight, micro_batch_size
         self.count, self.sequences = len(tokens) // self.size, len(tokens) * mesh["dp"].size

@@ -205,6 +205,15 @@ def test_generate_runs_a_hook_on_kv_b_proj():
     assert generated(model) == greedy(model) != before
 
 
+def test_a_model_under_torch_compile_trains_and_generates_without_its_graph():
+    def refuse(*_):
+        raise AssertionError("the model was traced")
+
+    plain, wrapped = model_with("z_loss"), torch.compile(model_with("z_loss"), backend=refuse)
+    assert generated(wrapped) == generated(plain)
+    torch.testing.assert_close(step(wrapped), step(plain))
+
+
 def test_a_forward_that_returns_no_logits_is_refused():
     (model := model_with("z_loss")).register_forward_hook(lambda _, args, out: {"logits": out})
     with pytest.raises(UsageError, match="return a tensor of logits"):
