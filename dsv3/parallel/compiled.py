@@ -18,7 +18,7 @@ from dsv3.backends.fast import attend_after_prefix
 from dsv3.errors import UsageError
 from dsv3.model.moe import Experts, MoE
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.local_weights import on_local_weights, shadowing
+from dsv3.parallel.local_weights import on_local_weights, shadowing, unwrap_in_calls, with_lists
 from dsv3.parallel.state import Parallel
 from dsv3.parallel.tensor.plan import experts_follow_tp
 from dsv3.torch_private import count_hooks, many_graphs
@@ -38,8 +38,8 @@ def compile_blocks(model: DeepseekV3, parallel: Parallel, device: torch.device) 
                 vars(module)["backend"] = backend  # `auto` would ask the GPU from inside a graph.
             inner = list(module.modules())
             if tokens_travel and any(isinstance(part, MoE) for part in inner):
-                continue
-            if list(module.parameters()) and not isinstance(module, nn.ModuleDict):
+                unwrap_in_calls(module)
+            elif list(module.parameters()) and not isinstance(module, nn.ModuleDict):
                 graph = growing if tokens_travel and isinstance(module, Experts) else fixed
                 module.forward = _compiled(module.forward, graph, inner)
 
@@ -51,8 +51,11 @@ def _compiled(
     hooks = count_hooks(modules[1:])
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or count_hooks(modules[1:]) != hooks:
+        if torch.compiler.is_compiling():  # The weights were unwrapped before the graph began.
             return forward(*args, **kwargs)
+        if count_hooks(modules[1:]) != hooks:
+            with on_local_weights(with_lists(modules[0])):
+                return forward(*args, **kwargs)
         with on_local_weights(modules), shadowing(_without_gradients(modules)), many_graphs():
             return graph(forward, *args, **kwargs)
 

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -37,11 +36,10 @@ def compute_on_shards(model: nn.Module, parallel: Parallel) -> None:
                     parallel.summed_over_tp.add(path)
             axes[name] = parallel.gradient_axis(path, getattr(module, name))
         vars(module)["gradient_axes"] = axes
-    for module in model.modules():
-        # A list of parameters is never called, so its parent unwraps it.
-        lists = [m for m in module.children() if isinstance(m, nn.ParameterList | nn.ParameterDict)]
-        if module.gradient_axes or lists:
-            _unwrap_in_calls(module, lists, module in parallel.on_dtensors)
+    for prefix, module in model.named_modules():
+        # Compiled layers unwrap their own: with these hooks, no two would share a graph.
+        if not (parallel.layout.compile and prefix.startswith("model.layers.")):
+            unwrap_in_calls(module, module in parallel.on_dtensors)
 
 
 @contextmanager
@@ -69,23 +67,28 @@ def on_local_weights(modules: Iterable[nn.Module]) -> AbstractContextManager[Non
     )
 
 
-def _unwrap_in_calls(owner: nn.Module, lists: list[Any], on_dtensors: bool) -> None:
-    """In a compiled graph the hooks do nothing: the weights were unwrapped before it began."""
+def with_lists(module: nn.Module) -> list[nn.Module]:
+    """The module, and its lists of parameters, which are never called themselves."""
+    lists = nn.ParameterList | nn.ParameterDict
+    return [module, *(child for child in module.children() if isinstance(child, lists))]
+
+
+def unwrap_in_calls(module: nn.Module, on_dtensors: bool = False) -> None:
     calls: list[ExitStack] = []
 
-    def enter(module: nn.Module, _: Any) -> None:
-        if not torch.compiler.is_compiling():
-            calls.append(call := ExitStack())
-            call.enter_context(on_local_weights([module, *lists]))
-            if on_dtensors:
-                call.enter_context(shadowing(_as_dtensors(module)))
+    def enter(called: nn.Module, _: Any) -> None:
+        calls.append(call := ExitStack())
+        call.enter_context(on_local_weights(with_lists(called)))
+        if on_dtensors:
+            call.enter_context(shadowing(_as_dtensors(called)))
 
     def leave(*_: Any) -> None:
-        if not torch.compiler.is_compiling() and calls:
+        if calls:  # Or an earlier hook has raised.
             calls.pop().close()
 
-    owner.register_forward_pre_hook(enter, prepend=True)
-    owner.register_forward_hook(leave, always_call=True)
+    if any(vars(owner).get("gradient_axes") for owner in with_lists(module)):
+        module.register_forward_pre_hook(enter, prepend=True)
+        module.register_forward_hook(leave, always_call=True)
 
 
 def _as_dtensors(module: nn.Module) -> Iterator[StandIn]:
