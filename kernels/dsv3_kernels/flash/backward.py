@@ -9,13 +9,12 @@ dS, which costs two products more than adding into dQ atomically, but gives each
 # Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
 # mypy: allow-untyped-defs
 
-from math import e, log2
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from dsv3_kernels.flash.forward import in_base_2
 from dsv3_kernels.flash.operands import (
     accumulate,
     key_pieces,
@@ -33,12 +32,10 @@ from dsv3_kernels.flash.tiles import Tile, Widths, heads_in_cache, launch_fastes
 from dsv3_kernels.flash.visibility import hide_keys, keys_seen, queries_seeing, read_first_keys
 from dsv3_kernels.target import cdiv, custom_op, target_of
 
-LOG2_E = tl.constexpr(log2(e))
-
 
 @triton.jit(do_not_specialize=["B", "H", "S", "T", "band"])
 def attention_query_grad_kernel(
-    q, k0, k1, k_rope, v, out, grad, log_sums, d_q, deltas, first_keys, scale,
+    q, k0, k1, k_rope, v, out, grad, log_sums, d_q, deltas, first_keys, scale, scale2,
     B, H, S, T, band, PARTS: tl.constexpr,
     KW: tl.constexpr, KB: tl.constexpr, VW: tl.constexpr, VB: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
@@ -67,14 +64,14 @@ def attention_query_grad_kernel(
             (q, here, queries), ((k0, k1, k_rope), there, keys), KW, BM, BN, STEP, PRECISION
         )
         scores = hide_keys(scores, first_keys, firsts, lasts, start, shared, first + (T - S))
-        shares = tl.exp2(scores * (scale * LOG2_E) - log_sum[:, None])
+        shares = tl.exp2(scores * scale2 - log_sum[:, None])
         sums = accumulate(sums, shares * (d_shares - delta[:, None]), keys, KB, PRECISION)
     store_all(d_q, here, part, sums, scale, KW, BM, KB)
 
 
 @triton.jit(do_not_specialize=["B", "H", "S", "T", "band"])
 def attention_key_grad_kernel(
-    k, v, q0, q1, q_rope, grad, log_sums, deltas, d_k, d_v, first_keys, viewers, scale,
+    k, v, q0, q1, q_rope, grad, log_sums, deltas, d_k, d_v, first_keys, viewers, scale, scale2,
     B, H, S, T, band, PARTS: tl.constexpr, STAGES: tl.constexpr,
     KW: tl.constexpr, KB: tl.constexpr, VW: tl.constexpr, VB: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
@@ -98,18 +95,19 @@ def attention_key_grad_kernel(
                 (v, here, values), ((grad,), there, grads), VW, BM, BN, STEP, PRECISION
             )
         queries = load_all((q0, q1, q_rope), there, part, KW, BN, KB)
-        log_sum = tl.load(log_sums + columns, columns < S, 0.0)
         scores = product(
             (k, here, keys), ((q0, q1, q_rope), there, queries), KW, BM, BN, STEP, PRECISION
         )
         if first_keys is not None:
             firsts = read_first_keys(first_keys, batch, columns, S)
         if start + (T - S) < first + BM - 1 or start + BN > shared:
-            seen = rows <= (columns + (T - S))[None, :]
+            # Counted from `start`, or Triton 3.6 spills on sm_90.
+            seen = rows - (start + (T - S)) <= tl.arange(0, BN)[None, :]
             if first_keys is not None:
                 seen &= rows >= firsts[None, :]
             scores = tl.where(seen, scores, float("-inf"))
-        shares = tl.exp2(scores * (scale * LOG2_E) - log_sum[None, :])
+        log_sum = tl.load(log_sums + columns, columns < S, 0.0)
+        shares = tl.exp2(scores * scale2 - log_sum[None, :])
         if d_v is not None:
             value_sums = accumulate(value_sums, shares, grads, VB, PRECISION)
         if d_k is not None:
@@ -146,7 +144,8 @@ def query_grad_op(
             target.launch(
                 attention_query_grad_kernel, batch * heads * cdiv(queries, tile.m) * parts,
                 pointers(*held), *streams(tile, widths, *streamed), pointers(out), pointers(grad),
-                log_sums, pointers(*query_pieces(d_q, widths)), deltas, first_keys, scale,
+                log_sums, pointers(*query_pieces(d_q, widths)), deltas, first_keys,
+                scale, in_base_2(scale),
                 batch, heads, queries, keys, heads_in_cache(keys, widths, q.itemsize), parts,
                 **tile.options(widths),
             )  # fmt: skip
@@ -184,7 +183,7 @@ def key_grad_op(
                 target.launch(
                     attention_key_grad_kernel, batch * heads * cdiv(keys, tile.m) * parts,
                     pointers(*held), pointers(v), *streams(tile, widths, *streamed),
-                    log_sums, deltas, *results, first_keys, viewers, scale,
+                    log_sums, deltas, *results, first_keys, viewers, scale, in_base_2(scale),
                     batch, heads, queries, keys, heads_in_cache(queries, widths, q.itemsize), parts,
                     tile.stages, **tile.options(widths),
                 )  # fmt: skip

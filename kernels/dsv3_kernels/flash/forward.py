@@ -64,6 +64,11 @@ def attention_kernel(
     tl.store(at, top + tl.log2(total), (rows < S) & (part == 0))
 
 
+def in_base_2(scale: float) -> float:
+    """The scale for `exp2`. All three kernels take it from the host, so that they round alike."""
+    return scale * log2(e)
+
+
 @custom_op("attention")
 def attention_op(
     q: Tensor, k: Tensor, k_rope: Tensor, v: Tensor, first_keys: Tensor | None, scale: float
@@ -81,7 +86,7 @@ def attention_op(
             target.launch(
                 attention_kernel, batch * heads * cdiv(queries, tile.m) * parts,
                 pointers(*held), *streams(tile, widths, *streamed), pointers(out), log_sums,
-                first_keys, scale * log2(e), batch, heads, queries, keys,
+                first_keys, in_base_2(scale), batch, heads, queries, keys,
                 heads_in_cache(keys, widths, q.itemsize), parts, **tile.options(widths),
             )  # fmt: skip
 
