@@ -5,9 +5,11 @@ import sys
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dsv3_kernels import decode, ops, twins
 from dsv3_kernels.target import Target, pinned
+from dsv3_kernels.twins.decode import without_cudnn
 from tests.kernels.helpers import assert_repeats_its_bits
 from tests.ranks import run
 
@@ -98,6 +100,21 @@ def test_the_twin_keeps_cudnn_from_a_gpus_tensors(monkeypatch):
     assert enabled == [False] and torch.backends.cuda.cudnn_sdp_enabled()
 
 
+@pytest.mark.parametrize("math", [False, True])
+def test_back_ends_that_the_caller_turned_off_stay_off(math):
+    cuda = torch.backends.cuda
+    chosen = [SDPBackend.CUDNN_ATTENTION] + [SDPBackend.MATH] * math
+    with sdpa_kernel(chosen), without_cudnn(torch.empty(0, device="meta")):
+        assert not (cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled())
+        assert (cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled()) == (math, not math)
+
+
+def test_keeping_cudnn_away_traces_in_one_graph():
+    inputs = [x.to("meta") for x in problem([9], 1, 2, 16, 8)[:3]]
+    attend = torch.compile(twins.attend_latent, fullgraph=True, backend="eager")
+    assert attend(*inputs, 16, 0.1).shape == (1, 1, 2, 16)
+
+
 def test_large_scores_do_not_overflow():
     q, cache, positions, latent = problem([260], 1, 4, 16, 8)
     out = ops.attend_latent(1e4 * q, cache, positions, latent, SCALE)
@@ -140,6 +157,7 @@ COMPILE = """
 import dataclasses, json, os, sys
 os.environ.pop("TRITON_INTERPRET", None)
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from dsv3_kernels import ops
 from dsv3_kernels.offline import Compiler
 

@@ -1,5 +1,7 @@
 """Causal latent attention, a block of queries at a time, in float32 at least."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
@@ -24,8 +26,15 @@ def attention(
     sees; one that sees no key gives zeros. `scale` is 1/√(N+R) by default.
     """
     check_attention(q, k, k_rope, v, scale, first_keys)
-    (batch, queries, heads, width), length = q.shape, k.shape[1]
-    scale = width**-0.5 if scale is None else scale
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    with nullcontext() if q.is_meta else torch.autocast(q.device.type, enabled=False):
+        return _by_blocks(q, k, k_rope, v, scale, first_keys)
+
+
+def _by_blocks(
+    q: Tensor, k: Tensor, k_rope: Tensor, v: Tensor, scale: float, first_keys: Tensor | None
+) -> Tensor:
+    (batch, queries, heads, _), length = q.shape, k.shape[1]
     keys = torch.cat([widen(k), widen(k_rope)[:, :, None].expand(-1, -1, heads, -1)], -1)
     values, positions = widen(v), torch.arange(length, device=q.device)
     size, blocks = max(MOST_SCORES // max(batch * heads * length, 1), 1), []

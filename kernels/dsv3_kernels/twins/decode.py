@@ -26,6 +26,20 @@ def attend_latent(q: Tensor, cache: Tensor, positions: Tensor, latent: int, scal
 
 
 def without_cudnn(x: Tensor) -> AbstractContextManager:
-    """Keep SDPA from cuDNN, which builds a plan for each new length: in decoding, on every step."""
-    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    return sdpa_kernel(others) if x.is_cuda else nullcontext()
+    """Keep SDPA from cuDNN, which builds a plan for each new length: in decoding, on every step.
+
+    Back ends that the caller has turned off stay off. If that is all the others, cuDNN stays on.
+    """
+    if not (x.is_cuda or x.is_meta):
+        return nullcontext()
+    flash, efficient, math = _others_enabled()
+    others = [SDPBackend.FLASH_ATTENTION] if flash else []
+    others += [SDPBackend.EFFICIENT_ATTENTION] if efficient else []
+    others += [SDPBackend.MATH] if math else []
+    return sdpa_kernel(others) if others else nullcontext()
+
+
+@torch.compiler.assume_constant_result
+def _others_enabled() -> tuple[bool, bool, bool]:
+    cuda = torch.backends.cuda
+    return cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()
