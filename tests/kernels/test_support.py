@@ -60,3 +60,9 @@ def test_the_triton_backend_is_refused_before_any_work(pretend, tmp_path, capsys
     assert main(["train", *flags.split(), str(tmp_path / "run")]) == 2
     assert "leaves out a memory fence" in " ".join(capsys.readouterr().err.split())
     assert not (tmp_path / "run").exists()
+
+
+def test_bench_refuses_it_too(pretend, capsys):
+    pretend(100, (3, 6, 0))
+    assert main(["bench", "gemm", "--device", "cuda", "--backend", "triton"]) == 2
+    assert "leaves out a memory fence" in " ".join(capsys.readouterr().err.split())

@@ -135,12 +135,13 @@ def _suites(args: Namespace) -> list[tuple[str, Suite]]:
 def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
     import torch
 
-    from dsv3.backends import get_backend
+    from dsv3.backends import get_backend, require_device
     from dsv3.backends.fp8 import require_fp8
     from dsv3.parallel.launch import local_device
     from dsv3_tools.benchmarks.cases import Setting
 
     device, gpu = local_device(args.device), args.device == "cuda"
+    require_device(args.backend, device)
     names = [args.model] if args.model else GPU_MODELS if gpu and not args.csv else []
     models = {name: Config.load(name) for name in names} or {
         "csv" if args.csv else "small": CPU_MODEL
