@@ -96,7 +96,8 @@ def sdpa_picks_cudnn(device: torch.device, dtype: torch.dtype, width: int, value
     That depends on the GPU, cuDNN's version and torch's settings. Meta stands for an H100.
     """
     if device.type != "cuda":
-        return device.type == "meta" and dtype.itemsize == 2
+        offered = dtype.itemsize == 2 and torch.backends.cuda.cudnn_sdp_enabled()
+        return device.type == "meta" and offered
     with _disable_current_modes(), torch.enable_grad():
         q, v = (
             torch.empty(1, 1, 128, n, device=device, dtype=dtype, requires_grad=True)

@@ -43,7 +43,9 @@ def attention_kernel(
     """Whose attention a `triton` backend runs on such rows, for commands to print."""
     width = config.qk_nope_head_dim + config.qk_rope_head_dim
     q = torch.empty(0, seq_len // cp, 1, width, dtype=dtype, device=device)
-    return "cuDNN" if backend.joins_keys(q, seq_len, config.v_head_dim) else "our kernel"
+    if not backend.joins_keys(q, seq_len, config.v_head_dim):
+        return "our kernel"
+    return "SDPA" if dtype == torch.float32 else "cuDNN"
 
 
 def require_device(name: str, device: torch.device) -> None:

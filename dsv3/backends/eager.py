@@ -12,7 +12,7 @@ from dsv3_kernels import twins
 from dsv3_kernels.twins.decode import without_cudnn
 from dsv3_kernels.twins.pointwise import widen
 
-# Rows up to this length, and so all of prefill's, don't repay cuDNN's plan for each new length.
+# Rows up to this length don't repay cuDNN's plan for each new length.
 SHORT = 2048
 
 
@@ -75,8 +75,8 @@ class Backend:
             q, k, v = (_padded(t, widest) for t in (q, k, v))
         mask = None if q.shape[1] == k.shape[1] else lower_right_mask(q.shape[1], k.shape[1])
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        prefill = q.shape[2] <= SHORT and not torch.is_grad_enabled()
-        with without_cudnn(q) if prefill else nullcontext():
+        brief = q.shape[2] <= SHORT and not torch.is_grad_enabled()
+        with without_cudnn(q) if brief else nullcontext():
             out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
         return out.transpose(1, 2)[..., :width]
 

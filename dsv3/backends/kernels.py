@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dsv3.backends.eager import SHORT
+from dsv3.backends.eager import SHORT, whole_keys
 from dsv3.backends.fast import TorchBackend, autocasting
 from dsv3.backends.gradients import float_linear, linear_grads
 from dsv3.backends.sinks import sink_of
@@ -60,16 +60,20 @@ class TritonBackend(TorchBackend):
 
 class TritonWithCudnn(TritonBackend):
     """What `auto` runs on a GPU. Long, plain causal rows stay with cuDNN, where torch offers it,
-    since no measurement shows our kernel ahead there."""
+    since no measurement shows our kernel ahead there. Generation's prefill turns that offer off.
+    Float32 stays with SDPA, since our tile for it uses no tensor cores."""
 
     def joins_keys(self, q: Tensor, keys: int, value_width: int) -> bool:
+        if q.dtype == torch.float32:
+            return True
         if q.shape[1] != keys or keys <= SHORT:
             return False
         return sdpa_picks_cudnn(q.device, q.dtype, q.shape[-1], value_width)
 
     def attention(self, q: Tensor, k: Tensor, k_rope: Tensor, v: Tensor, scale: float) -> Tensor:
-        if not k_rope.shape[-1] and self.joins_keys(q, k.shape[1], v.shape[-1]):
-            return self.attend(q, k, v, scale)
+        joined = not k_rope.shape[-1] and self.joins_keys(q, k.shape[1], v.shape[-1])
+        if joined or q.dtype == torch.float32:
+            return self.attend(q, whole_keys(k, k_rope), v, scale)
         return super().attention(q, k, k_rope, v, scale)
 
 

@@ -10,6 +10,7 @@ from dsv3.config import Config
 from dsv3.model.attention import Attention
 from dsv3.parallel.fp8_weights import HeldLinear
 from dsv3.torch_private import local
+from dsv3_kernels.twins.decode import without_cudnn
 
 
 def cache_shape(
@@ -28,7 +29,8 @@ def prefill_core(
     cache[:, start:stop] = torch.cat([latent, k_rope], -1)
     if start:
         latent, k_rope = cache[:, :stop].type_as(q).split([latent.shape[-1], k_rope.shape[-1]], -1)
-    return attention.attend(q, *attention.keys_values(q, latent, k_rope))
+    with without_cudnn(q):  # Each prompt has a new length.
+        return attention.attend(q, *attention.keys_values(q, latent, k_rope))
 
 
 def absorbed_core(

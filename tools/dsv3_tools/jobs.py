@@ -122,14 +122,15 @@ def describe(job: "Job") -> dict[str, object]:
     return {"backend": job.backend, "device": job.device, "dtype": dtype, "fp8": job.fp8, **batch}
 
 
-def headline(job: "Job") -> str:
+def headline(job: "Job", generating: bool = False) -> str:
     import torch
 
     from dsv3.backends import attention_kernel, get_backend
 
     choice = ""
     if job.cudnn:
-        rows = job.config, job.seq_len, job.layout.cp, job.dtype, torch.device("meta")
+        length = 1 if generating else job.seq_len  # Prefill is never cuDNN's.
+        rows = job.config, length, job.layout.cp, job.dtype, torch.device("meta")
         choice = f" (attention by {attention_kernel(get_backend(job.traced_backend), *rows)})"
     return (
         "backend {backend}{0}, {dtype}{1} on {device}, micro-batches of {micro_batch_size} × "

@@ -48,7 +48,7 @@ def run(args: Namespace) -> int:
         return 0
     views = {"lines": report.lines, "csv": report.csv, "parameters": report.parameter_table}
     text = views.get(args.format, report.__str__)()
-    say(f"{args.model}: {jobs.headline(job)}", aside=True)
+    say(f"{args.model}: {jobs.headline(job, args.phase == 'inference')}", aside=True)
     say(text.rstrip("\n") if isinstance(text, str) else "\n".join(text))
     return 0
 
