@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dsv3_kernels import ops
+from dsv3_kernels.flash.tiles import LONG
 from dsv3_kernels.fp8 import layers
 from dsv3_kernels.fp8 import ops as fp8
 from dsv3_kernels.machine_code import Report
@@ -100,8 +101,8 @@ def pointwise(s: Shapes, rows_each: int) -> None:
 
 
 def attention(s: Shapes, rows_each: int) -> None:
-    """Without and with documents, on the two halves of one projection."""
-    tokens, plain = s.tokens_for(rows_each), s.head_width - s.rotary_width
+    """Without and with documents, on the two halves of one projection, for all the tiles."""
+    tokens, plain = max(s.tokens_for(rows_each), LONG), s.head_width - s.rotary_width
     q = s.tensor(2, tokens, s.heads, s.head_width)
     k, v = s.tensor(2, tokens, s.heads, plain + s.value_width).split([plain, s.value_width], -1)
     for first_keys in None, s.tensor(2, tokens, dtype=torch.int32):

@@ -42,6 +42,8 @@ def cases():
     sinks = [lambda add, buffer=buffer: add(buffer) for buffer in buffers]
     offsets, logits = torch.zeros(EXPERTS, dtype=torch.int32), leaf(TOKENS, EXPERTS)
     rows, d_weights = leaf(TOKENS * TOP_K, HIDDEN), torch.empty_like(weights)
+    q, kv, k_rope = leaf(1, 64, 2, 192), leaf(1, 64, 2, 256), leaf(1, 64, 64)
+    k, v = kv.chunk(2, -1)
     sizes = cycle(range(200, TOKENS * TOP_K))
 
     def layer(**options):
@@ -59,6 +61,7 @@ def cases():
         "route, forward and backward": lambda: grad(
             ops.route(logits, None, top_k=TOP_K)[0], logits, d_weights
         ),
+        "attention, no gradients": torch.no_grad()(lambda: ops.attention(q, k, k_rope, v)),
     }
 
 

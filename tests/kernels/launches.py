@@ -90,6 +90,26 @@ def check_misaligned_and_empty_operands():
             ops.grouped_mm(memory[start : start + 32 * rows].view(rows, 32), w, offsets)
 
 
+def check_attention():
+    def forward_and_backward(queries, keys):
+        sizes = (1, queries, 2, 32), (1, keys, 2, 32), (1, keys, 16)
+        inputs = [torch.empty(size, dtype=torch.bfloat16, requires_grad=True) for size in sizes]
+        q, (k, v), k_rope = inputs[0], inputs[1].chunk(2, -1), inputs[2]
+        out = ops.attention(q, k, k_rope, v, None, torch.zeros(1, queries, dtype=torch.int32))
+        torch.autograd.grad(out, inputs, torch.empty_like(out))
+        return [weakref.ref(x.untyped_storage()) for x in inputs]
+
+    with pinned(COMPARED):
+        for keys in 9, 10:
+            forward_and_backward(5, keys)
+    with pinned(GPU), DRIVER.recording() as launches, patch.object(triton.JITFunction, "run", None):
+        kept = forward_and_backward(7, 40)
+    names = [launch.name.removeprefix("attention_") for launch in launches]
+    assert names == ["kernel", "query_grad_kernel", "viewers_kernel", "key_grad_kernel"], names
+    gc.collect()
+    assert not any(storage() is not None for storage in kept), "a cache keeps a tensor alive"
+
+
 def check_each_specialisation_gets_its_own_kernel():
     x = torch.empty(64)
     usual = {"source": x, "out": x, "step": 16, "count": 16, "SIZE": 16, "num_warps": 4}

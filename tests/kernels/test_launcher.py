@@ -14,4 +14,4 @@ def test_the_driver_gets_what_tritons_own_launch_gives_it(tmp_path):
     env = stub_driver.environment(tmp_path)
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert len(result.stdout.split()) == 5
+    assert len(result.stdout.split()) == 6

@@ -150,7 +150,7 @@ def query_grad_op(
                 **tile.options(widths),
             )  # fmt: skip
 
-        launch_fastest(target, "query_grad", widths, [*held, *streamed, grad], first_keys, run)
+        launch_fastest(target, "query_grad", widths, (q, k, k_rope, v, grad), first_keys, run)
     return d_q, deltas
 
 
@@ -188,5 +188,5 @@ def key_grad_op(
                     tile.stages, **tile.options(widths),
                 )  # fmt: skip
 
-        launch_fastest(target, "key_grad", widths, [*held, v, *streamed], first_keys, run)
+        launch_fastest(target, "key_grad", widths, (q, k, k_rope, v, grad), first_keys, run)
     return d_k, d_rope, d_v

@@ -90,5 +90,5 @@ def attention_op(
                 heads_in_cache(keys, widths, q.itemsize), parts, **tile.options(widths),
             )  # fmt: skip
 
-        launch_fastest(target, "forward", widths, [*held, *streamed], first_keys, run)
+        launch_fastest(target, "forward", widths, (q, k, k_rope, v), first_keys, run)
     return out, log_sums

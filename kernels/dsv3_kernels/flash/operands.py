@@ -7,14 +7,17 @@ tuples of operands, with one entry for each piece, and pass over the pieces of n
 # Triton gives annotations a meaning of its own, so device code has only tl.constexpr.
 # mypy: allow-untyped-defs, disable-error-code="assignment"
 
+from functools import lru_cache
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dsv3_kernels.flash.tiles import Tile, Widths
+from dsv3_kernels.gemm.operands import descriptor_of, outline
 
 
 def query_pieces(q: Tensor, widths: Widths) -> list[Tensor]:
@@ -23,14 +26,18 @@ def query_pieces(q: Tensor, widths: Widths) -> list[Tensor]:
 
 def key_pieces(k: Tensor, k_rope: Tensor, widths: Widths) -> list[Tensor]:
     """The rotary key gets a dimension of heads, if it has none."""
-    return [*k.split_with_sizes(widths[:2], -1), k_rope if k_rope.ndim == 4 else k_rope[:, :, None]]
+    rotary = k_rope if k_rope.ndim == 4 else k_rope.unsqueeze(2)
+    return [*k.split_with_sizes(widths[:2], -1), rotary]
 
 
 def pointers(*pieces: Tensor) -> tuple:
     """A dimension of size 1 has a stride of 0, so that one rotary key serves every head."""
-    return tuple(
-        (x, *(step * (n > 1) for n, step in zip(x.shape, x.stride(), strict=True))) for x in pieces
-    )
+    return tuple([(x, *_steps(x.shape, x.stride())) for x in pieces])
+
+
+@lru_cache(1024)
+def _steps(shape: tuple, strides: tuple) -> tuple[int, ...]:
+    return tuple(step * (n > 1) for n, step in zip(shape, strides, strict=True))
 
 
 def streams(tile: Tile, widths: Widths, *pieces: Tensor) -> list[Any]:
@@ -41,11 +48,18 @@ def streams(tile: Tile, widths: Widths, *pieces: Tensor) -> list[Any]:
     ]
 
 
-def _descriptor(x: Tensor, rows: int, columns: int) -> Any:
+def _descriptor(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    return descriptor_of(x, _fields(x.dtype, x.shape, x.stride(), rows, columns))
+
+
+@lru_cache(1024)
+def _fields(
+    dtype: torch.dtype, shape: tuple, strides: tuple, rows: int, columns: int
+) -> dict[str, Any]:
     """As [B, H, S, W]: Triton drops only a block's leading dimensions without a copy."""
-    shape = [x.shape[i] for i in (0, 2, 1, 3)]
-    strides = [x.stride(i) if x.shape[i] > 1 else 16 for i in (0, 2, 1)]
-    return TensorDescriptor(x, shape, [*strides, 1], [1, 1, rows, columns])
+    sizes = [shape[i] for i in (0, 2, 1, 3)]
+    steps = [*(strides[i] if shape[i] > 1 else 16 for i in (0, 2, 1)), 1]
+    return vars(TensorDescriptor(outline(dtype, sizes, steps), sizes, steps, [1, 1, rows, columns]))
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """The tiles of the three attention kernels, and how a head's width is cut into pieces."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from dsv3_kernels.gemm.tiles import family_of
 from dsv3_kernels.target import Target, cdiv, dot_precision, power_of_two
 
-LONG = 2048  # Rows.
+LONG = 2048  # Keys.
 L2_BYTES = 24 * 2**20  # What one half of an H100's cache holds.
 
 
@@ -39,6 +40,7 @@ class Tile(NamedTuple):
     step: int = 0
     columns: int = 0
 
+    @lru_cache(256)  # noqa: B019
     def blocks(self, widths: Widths) -> tuple[int, ...]:
         """The columns of each piece that one program writes."""
         whole = (width and max(power_of_two(width), 16) for width in widths)
@@ -121,31 +123,41 @@ def launch_fastest(
     first_keys: Tensor | None,
     run: Callable[[Tile], None],
 ) -> None:
-    """Short and long rows are tuned apart, so that a short first call doesn't choose for all."""
-    long = operands[0].shape[1] >= LONG
-    key = "attention", kernel, operands[0].dtype, widths, long, first_keys is None
-    run(target.choose(key, _candidates(target, kernel, widths, operands), run))
+    """`operands` begin with q and k. Short rows are too quick to time, and take the first tile."""
+    regular = operands[0].itemsize == 2 and all(map(_is_aligned, operands))
+    tiles = _candidates(target, kernel, widths, regular)
+    if len(tiles) == 1 or operands[1].shape[1] < LONG:
+        run(tiles[0])
+    else:
+        key = "attention", kernel, operands[0].dtype, widths, first_keys is None
+        run(target.choose(key, tiles, run))
 
 
-def _candidates(
-    target: Target, kernel: str, widths: Widths, operands: Sequence[Tensor]
-) -> list[Tile]:
+def _candidates(target: Target, kernel: str, widths: Widths, regular: bool) -> Sequence[Tile]:
     if not target.arch:
         return INTERPRETED
+    return _offered(family_of(target, NARROW[kernel]), kernel, widths) if regular else GENERAL
+
+
+@lru_cache(256)
+def _offered(family: int, kernel: str, widths: Widths) -> Sequence[Tile]:
     *keys, value = Tile(0, 0, 0, 0).blocks(widths)
-    regular = operands[0].itemsize == 2 and all(width % 16 == 0 for width in widths)
-    if not (regular and all(map(_is_aligned, operands))) or max(sum(keys), value) > 256:
+    if any(width % 16 for width in widths) or max(sum(keys), value) > 256:
         return GENERAL
     table = (NARROW if sum(keys) <= 192 and value <= 128 else WIDE)[kernel]
-    family = family_of(target, table)
-    return [tile._replace(tma=family >= 90) for tile in table[family]]
+    return tuple(tile._replace(tma=family >= 90) for tile in table[family])
 
 
 def _is_aligned(x: Tensor) -> bool:
     """Whether TMA, and Triton's 16-byte copies, can move its rows."""
-    *outer, inner = x.stride()
-    whole = all(n == 1 or (step > 0 and step % 16 == 0) for n, step in zip(x.shape, outer))  # noqa: B905
-    return not x.shape[-1] or (whole and inner == 1 and x.data_ptr() % 16 == 0)
+    shape = x.shape
+    return not shape[-1] or (x.data_ptr() % 16 == 0 and _has_whole_rows(shape, x.stride()))
+
+
+@lru_cache(1024)
+def _has_whole_rows(shape: tuple, strides: tuple) -> bool:
+    outer = zip(shape[:-1], strides[:-1], strict=True)
+    return strides[-1] == 1 and all(n == 1 or (step > 0 and step % 16 == 0) for n, step in outer)
 
 
 def heads_in_cache(length: int, widths: Widths, itemsize: int) -> int:

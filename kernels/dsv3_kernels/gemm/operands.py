@@ -36,7 +36,7 @@ def rows_operand(x: Tensor, tile: Tile, block: list[int], index: Tensor | None =
     rows, width = x.shape
     if rows > MOST_RAGGED_ROWS:
         raise ValueError(f"The GEMMs take at most {MOST_RAGGED_ROWS} rows, not {rows}")
-    return _descriptor(x, _ragged_fields(x.dtype, width, x.stride(), *block))
+    return descriptor_of(x, _ragged_fields(x.dtype, width, x.stride(), *block))
 
 
 def is_transposed(w: Tensor) -> bool:
@@ -50,11 +50,11 @@ def weight_operand(w: Tensor, tile: Tile) -> Any:
 
 def stack_descriptor(w: Tensor, rows: int, columns: int) -> TensorDescriptor:
     """For blocks of one matrix of w [E, N, K]. If N is the contiguous side, it describes w.mT."""
-    return _descriptor(w, _stack_fields(w.dtype, w.shape, w.stride(), rows, columns))
+    return descriptor_of(w, _stack_fields(w.dtype, w.shape, w.stride(), rows, columns))
 
 
-def _descriptor(x: Tensor, fields: dict[str, Any]) -> TensorDescriptor:
-    """Skips the constructor's checks: the fields have passed them, and `is_aligned` the address."""
+def descriptor_of(x: Tensor, fields: dict[str, Any]) -> TensorDescriptor:
+    """Skips the constructor's checks: the fields have passed them, and the address is aligned."""
     descriptor = object.__new__(TensorDescriptor)
     descriptor.__dict__ = {**fields, "base": x}
     return descriptor
@@ -63,7 +63,7 @@ def _descriptor(x: Tensor, fields: dict[str, Any]) -> TensorDescriptor:
 @lru_cache(1024)
 def _ragged_fields(dtype: torch.dtype, width: int, strides: tuple, *block: int) -> dict[str, Any]:
     """They don't depend on the number of rows."""
-    return vars(create_ragged_descriptor(_outline(dtype, (1, width), strides), block))
+    return vars(create_ragged_descriptor(outline(dtype, (1, width), strides), block))
 
 
 @lru_cache(1024)
@@ -72,10 +72,10 @@ def _stack_fields(
 ) -> dict[str, Any]:
     order = (0, 2, 1) if strides[1] == 1 else (0, 1, 2)
     sizes, steps, block = ([v[i] for i in order] for v in (shape, strides, (1, rows, columns)))
-    return vars(TensorDescriptor(_outline(dtype, sizes, steps), sizes, steps, block))
+    return vars(TensorDescriptor(outline(dtype, sizes, steps), sizes, steps, block))
 
 
-def _outline(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
+def outline(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Any:
     """What a descriptor reads of a tensor."""
     return SimpleNamespace(dtype=dtype, shape=shape, stride=strides.__getitem__, data_ptr=lambda: 0)
 
