@@ -1,6 +1,7 @@
 """Attention's inputs, and its definition in float64, which shares no code with the twin."""
 
 import torch
+import torch.nn.functional as F
 
 from dsv3_kernels import ops
 from tests.kernels.helpers import DEVICE, randn
@@ -38,6 +39,21 @@ class Definition:
         return torch.einsum("bhst,bthv->bshv", scores.where(seen, -1e300).softmax(-1) * seen, v)
 
 
+class Sdpa:
+    """torch's fused kernel, for plain causal rows. On a CPU it needs equal widths."""
+
+    @staticmethod
+    def attention(q, k, k_rope, v, scale, first_keys):
+        k = torch.cat([k, k_rope[:, :, None].expand(*k.shape[:3], -1)], -1)
+        heads = (x.transpose(1, 2) for x in (q, k, F.pad(v, (0, q.shape[3] - v.shape[3]))))
+        out = F.scaled_dot_product_attention(*heads, is_causal=True, scale=scale)
+        return out.transpose(1, 2)[..., : v.shape[3]]
+
+
+def error(found, wanted):
+    return float((found - wanted).abs().max() / wanted.abs().max().clamp(min=0.1))
+
+
 def gradients(module, inputs, first_keys=None, scale=None, grad=None):
     """The output, then the gradients of q, k, k_rope and v."""
     leaves = [x.detach().requires_grad_() for x in inputs]
@@ -54,6 +70,5 @@ def check(inputs, first_keys=None, module=ops, scale=None):
     for name, ours, theirs in zip(["out", "q", "k", "k_rope", "v"], found, wanted, strict=True):
         assert (ours.dtype, ours.shape) == (dtype, theirs.shape), name
         if theirs.numel():
-            error = (ours - theirs).abs().max() / theirs.abs().max().clamp(min=0.1)
-            assert error <= LIMITS[dtype], name
+            assert error(ours, theirs) <= LIMITS[dtype], name
     return found

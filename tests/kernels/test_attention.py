@@ -9,38 +9,87 @@ from hypothesis import strategies as st
 
 import dsv3_kernels
 from dsv3_kernels import ops, twins
-from dsv3_kernels.target import INTERPRETED
+from dsv3_kernels.flash import tiles
+from dsv3_kernels.target import INTERPRETED, Target, pinned
 from tests.kernels.attention_cases import (
     GLM,
+    LIMITS,
     TINY,
     V3,
+    Definition,
+    Sdpa,
     check,
     documents,
+    error,
     gradients,
     problem,
 )
 from tests.kernels.helpers import DEVICE, Calls, every_dtype, poisoned, tiles_of
 
-BF16 = torch.bfloat16
+BF16, LEAST = torch.bfloat16, (16, 0, 16)
+GPU_TILES = (80, V3, 0), (89, TINY, 0), (90, V3, 0), (90, V3, 1), (90, GLM, 0), (100, TINY, 0)
 both = pytest.mark.parametrize("module", [ops, twins], ids=["kernel", "twin"])
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @both
-@every_dtype
-@pytest.mark.parametrize("widths", [V3, GLM, TINY], ids=["v3", "glm", "tiny"])
+@pytest.mark.parametrize(
+    ("widths", "dtype"),
+    [(V3, BF16), (GLM, BF16), *((TINY, dtype) for dtype in LIMITS)]
+    + [slow(widths, dtype) for widths in (V3, GLM) for dtype in (torch.float32, torch.float16)],
+    ids=str,
+)
 def test_output_and_gradients_at_each_models_widths(module, widths, dtype):
     check(problem(2, 37, 37, 2, widths, dtype), module=module)
 
 
 @pytest.mark.parametrize(
-    ("arch", "widths", "choice"),
-    [(80, V3, 0), (89, TINY, 0), (90, V3, 0), (90, V3, 1), (90, GLM, 0), (100, TINY, 0)],
+    ("arch", "widths", "choice", "packed"),
+    [(*case, True) for case in GPU_TILES] + [slow(*case, False) for case in GPU_TILES],
+    ids=str,
 )
-@pytest.mark.parametrize("packed", [False, True], ids=["one document", "packed"])
 def test_a_gpus_tiles_on_odd_lengths_after_a_prefix(arch, widths, choice, packed):
     first_keys = documents([[1, 70, 1, 1, 191, 1, 36]])[:, -259:] if packed else None
-    with tiles_of(arch, choice), poisoned():
+    with tiles_of(arch, choice), poisoned(), patch.object(tiles, "LONG", 0):
         check(problem(1, 259, 301, 1, widths, BF16), first_keys)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "first_keys"),
+    [
+        (3, 65, None),
+        (3, 129, None),
+        (4, 200, [0, 1, 1, 1]),
+        (300, 300, [0] * 127 + [127] * 173),
+        (300, 300, [0] + [1] * 299),
+    ],
+    ids=["65 keys", "129 keys", "one hidden key", "documents of 127 and 173", "of 1 and 299"],
+)
+def test_edges_that_are_one_key_from_a_tiles(queries, keys, first_keys):
+    first_keys = first_keys and torch.tensor([first_keys], dtype=torch.int32, device=DEVICE)
+    with tiles_of(90), poisoned():
+        check(problem(1, queries, keys, 1, LEAST, torch.float16), first_keys)
+
+
+def test_several_bands_of_heads():
+    with tiles_of(90), poisoned(), patch.object(tiles, "L2_BYTES", 2 * 140 * 32 * 2):
+        check(problem(1, 140, 140, 5, LEAST, torch.float16))
+
+
+@pytest.mark.parametrize(("queries", "keys", "timed"), [(2047, 2047, 0), (3, 2048, 2)])
+def test_tiles_are_timed_only_for_many_keys(queries, keys, timed):
+    inputs = [x.to("meta") for x in problem(1, queries, keys, 1, LEAST, BF16)]
+    with (
+        pinned(Target(90)),
+        patch.object(Target, "launch"),
+        patch.object(Target, "choose", side_effect=lambda key, tiles, trial: tiles[0]) as choose,
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        gradients(ops, inputs)
+    assert choose.call_count == timed
 
 
 @both
@@ -79,6 +128,26 @@ def test_scores_that_are_all_far_below_zero(module):
     q, k, k_rope, v = problem(1, 70, 70, 2, TINY)
     q[..., -1], k_rope[..., -1] = 32, -32  # All are near -150.
     check([q, k, k_rope, v], module=module)
+
+
+@pytest.mark.parametrize("case", ["values with an offset", "large scores from a common key"])
+def test_where_16_bits_lose_the_gradient_the_error_is_near_sdpas(case):
+    q, k, k_rope, v = problem(1, 70, 70, 2, TINY, BF16)
+    offset = case == "values with an offset"
+    inputs = [q, k, k_rope, v + 30] if offset else [q * 4, k + 200, k_rope, v]
+    grad = torch.randn_like(v)
+    wanted = gradients(Definition, [x.double() for x in inputs], grad=grad)
+    ours, theirs = (
+        max(map(error, gradients(module, inputs, grad=grad), wanted)) for module in (ops, Sdpa)
+    )
+    assert ours <= 2 * theirs
+
+
+def test_the_twin_stays_in_float32_under_autocast():
+    inputs = problem(1, 20, 20, 2, TINY)
+    with torch.autocast(DEVICE, BF16):
+        out = twins.attention(*inputs)
+    assert torch.equal(out, twins.attention(*inputs))
 
 
 @both
@@ -140,13 +209,16 @@ def test_the_twins_blocks_of_queries_change_nothing():
 
 
 def test_the_rotary_keys_gradient_is_summed_over_heads_in_float32():
-    """Of three equal heads, two have large gradients that cancel. The third must survive them."""
-    q, k, k_rope, v = problem(1, 16, 16, 1, TINY, BF16)
-    grad = torch.randn_like(v)
-    one = gradients(ops, [q, k, k_rope, v], grad=grad)[3]
-    q, k, v = (x.repeat(1, 1, 3, 1) for x in (q, k, v))
-    grad = torch.cat([grad * 512, grad, grad * -512], 2)
-    torch.testing.assert_close(gradients(ops, [q, k, k_rope, v], grad=grad)[3], one)
+    """Two heads' large shares nearly cancel. Rounding each would lose what is left."""
+    q, k, k_rope, v = problem(1, 32, 32, 1, TINY, BF16)
+    q, k, v = (x.repeat(1, 1, 2, 1) for x in (q, k, v))
+    k_rope.zero_()  # So the queries' rotary part changes no score, and both heads have one dS.
+    q[:, 1::2, 1, 32:] *= -1
+    q[:, 1::2, :, 32:] *= 4096
+    grad = torch.randn_like(v[:, :, :1]).expand_as(v)
+    found = gradients(ops, [q, k, k_rope, v], grad=grad)[3]
+    q[:, 1::2, :, 32:] = 0
+    assert error(found, gradients(ops, [q, k, k_rope, v], grad=grad)[3]) <= LIMITS[BF16]
 
 
 def test_backward_keeps_the_inputs_the_output_and_one_float_for_each_query_and_head():
@@ -181,8 +253,6 @@ def visits(tokens, first_keys):
     """For each kernel on sm_90's tiles: the scores that it makes, and those that it masks."""
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    from dsv3_kernels.target import Target
-
     counts, launch, exp2, select = {}, Target.launch, builder.create_exp2, builder.create_select
 
     def launching(self, kernel, *args, **options):
@@ -203,7 +273,7 @@ def visits(tokens, first_keys):
         patch.object(builder, "create_exp2", counting(0, exp2)),
         patch.object(builder, "create_select", counting(1, select)),
     ):
-        gradients(ops, problem(1, tokens, tokens, 1, (16, 0, 16), BF16), first_keys)
+        gradients(ops, problem(1, tokens, tokens, 1, LEAST, BF16), first_keys)
     return [count for name, count in counts.items() if "viewers" not in name]
 
 

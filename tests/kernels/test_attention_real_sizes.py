@@ -1,9 +1,12 @@
 """Attention on a GPU. Only here can a race within a program or a miscompiled tile show."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from dsv3.backends import attention_kernel, get_backend
+from dsv3.backends.eager import whole_keys
 from dsv3.config import Config
 from dsv3_kernels import ops, twins
 from tests.kernels.attention_cases import GLM, TINY, V3, check, documents, gradients, problem
@@ -42,6 +45,34 @@ def test_other_widths_and_types(widths, dtype):
         check(problem(2, 1999, 2053, 2, widths, dtype), documents(PACKED)[:, -1999:])
 
 
+@pytest.mark.parametrize("choice", range(3))
+def test_left_padding_and_blocks_of_keys_that_no_query_sees(choice):
+    first_keys = torch.tensor([[700], [3]], dtype=torch.int32, device=DEVICE).expand(2, 2053)
+    with tiles_of(0, choice), poisoned():
+        found = check(problem(2, 2053, 2053, 2, V3, BF16), first_keys)
+    assert not any(x[0, :700].any() or x[1, :3].any() for x in found)
+
+
+def test_a_hidden_prefix_gets_no_gradient():
+    first_keys = torch.full((2, 300), 1500, dtype=torch.int32, device=DEVICE)
+    with poisoned():
+        found = check(problem(2, 300, 2053, 2, V3, BF16), first_keys)
+    assert not any(x[:, :1500].any() for x in found[2:])
+
+
+def test_first_keys_need_not_rise_or_be_in_range():
+    first_keys = torch.randint(-200, 2300, (2, 1999), dtype=torch.int32, device=DEVICE)
+    first_keys[0, :2] = torch.tensor([-(2**31), 2**31 - 1])
+    with poisoned():
+        check(problem(2, 1999, 2053, 2, V3, BF16), first_keys)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
+def test_large_scores_do_not_overflow(dtype):
+    q, k, k_rope, v = problem(1, 2053, 2053, 2, V3, dtype)
+    check([q * 5, k * 5, k_rope * 5, v])  # Scores pass ±100.
+
+
 @pytest.mark.parametrize(("queries", "keys", "heads"), [(1, 1, 1), (3, 200, 2), (0, 5, 2)])
 def test_rows_shorter_than_a_tile_launch(queries, keys, heads):
     check(problem(1, queries, keys, heads, V3, BF16))
@@ -54,16 +85,21 @@ def test_keys_past_2_to_the_31_elements():
     assert_near(ops.attention(q, k, k_rope, v, None, first_keys), want.float(), BF16)
 
 
-@pytest.mark.parametrize("tokens", [512, 4096])
-def test_auto_runs_the_attention_that_it_names(tokens):
+@pytest.mark.parametrize(("tokens", "dtype"), [(512, BF16), (4096, BF16), (512, torch.float32)])
+def test_auto_runs_the_attention_that_it_names(tokens, dtype):
     backend, device = get_backend("auto").on(torch.device(DEVICE)), torch.device(DEVICE)
-    named = attention_kernel(backend, Config.load("deepseek-v3"), tokens, 1, BF16, device)
-    q, k, k_rope, v = (x.requires_grad_() for x in problem(1, tokens, tokens, 2, V3, BF16))
-    if named == "cuDNN":
-        k, k_rope = torch.cat([k, k_rope[:, :, None].expand(-1, -1, 2, -1)], -1), k_rope[..., :0]
+    named = attention_kernel(backend, Config.load("deepseek-v3"), tokens, 1, dtype, device)
+
+    def as_the_model_does(q, k, k_rope, v, scale, first_keys):
+        if backend.joins_keys(q, tokens, v.shape[3]):
+            k, k_rope = whole_keys(k, k_rope), k_rope[..., :0]
+        return backend.attention(q, k, k_rope, v, scale)
+
     with Calls() as calls:
-        out = backend.attention(q, k, k_rope, v, 0.1)
-    assert (
-        "_scaled_dot_product_cudnn_attention" if named == "cuDNN" else "attention"
-    ) in calls.names
-    assert_near(out, twins.attention(q, k, k_rope, v, 0.1).float(), BF16)
+        inputs = problem(1, tokens, tokens, 2, V3, dtype)
+        check(inputs, module=SimpleNamespace(attention=as_the_model_does), scale=0.1)
+    cudnn = "_scaled_dot_product_cudnn_attention"
+    for name in cudnn, f"{cudnn}_backward":
+        assert (name in calls.names) == (named == "cuDNN")
+    for name in "attention", "attention_query_grad", "attention_key_grad":
+        assert (name in calls.names) == (named == "our kernel")
