@@ -50,7 +50,7 @@ def cases():
         return ops.experts(x, weights, ids, *stacks, **options)
 
     grad, leaves = torch.autograd.grad, [x, weights, *stacks]
-    return {
+    calls = {
         "expert layer, forward and backward": lambda: grad(layer(), leaves, dy),
         "  with a new row count each time": lambda: grad(layer(size=next(sizes)), leaves, dy),
         "  into float32 buffers": lambda: grad(layer(sinks=sinks), leaves[:2], dy),
@@ -61,8 +61,10 @@ def cases():
         "route, forward and backward": lambda: grad(
             ops.route(logits, None, top_k=TOP_K)[0], logits, d_weights
         ),
-        "attention, no gradients": torch.no_grad()(lambda: ops.attention(q, k, k_rope, v)),
     }
+    if hasattr(ops, "attention"):  # An older checkout has none.
+        calls["attention, no gradients"] = torch.no_grad()(lambda: ops.attention(q, k, k_rope, v))
+    return calls
 
 
 def serve():
@@ -102,15 +104,16 @@ def main():
     command = [sys.executable, "-c", "from tests.kernels.host_time import serve; serve()"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
     with TemporaryDirectory() as folder, ExitStack() as stack:
-        workers = []
+        workers, names = [], []
         for checkout in ROOT, *others:
             env = stub_driver.environment(folder, checkout.resolve() / "kernels") | KEEP_MEMORY
             workers.append(stack.enter_context(subprocess.Popen(command, env=env, **pipes)))
-            names = answer(workers[-1])
-        for name in names:
-            rounds = [[milliseconds(worker, name) for worker in workers] for _ in range(ROUNDS)]
+            names.append(answer(workers[-1]))
+        for name in names[0]:
+            able = workers if all(name in known for known in names) else workers[:1]
+            rounds = [[milliseconds(worker, name) for worker in able] for _ in range(ROUNDS)]
             line = f"{name:36}{median(times[0] for times in rounds):6.3f} ms"
-            for i, checkout in enumerate(others, 1):
+            for i, checkout in enumerate(others[: len(able) - 1], 1):
                 ratio = median(times[0] / times[i] for times in rounds)
                 line += f"  {ratio:.2f} of {checkout} ({median(t[i] for t in rounds):.3f} ms)"
             print(line, flush=True)
