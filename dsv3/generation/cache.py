@@ -32,7 +32,8 @@ def prefill_core(
     cache[:, start:stop] = torch.cat([latent, k_rope], -1)
     if start:
         latent, k_rope = cache[:, :stop].type_as(q).split([latent.shape[-1], k_rope.shape[-1]], -1)
-    return attention.attend(q, *attention.keys_values(q, latent, k_rope))
+    with without_cudnn(q):  # Each prompt has a new length.
+        return attention.attend(q, *attention.keys_values(q, latent, k_rope))
 
 
 def absorbed_core(
