@@ -28,7 +28,7 @@ def locate(source: str | Path, patterns: Iterable[str], names: Iterable[str] = (
 
 
 def _is_hub_name(source: str) -> bool:
-    """Whether it reads as `owner/model`. A slip in a local path must not start a download."""
+    """Whether `source` looks like `owner/model`. A typo in a local path must not start a download."""
     return (
         re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) is not None
         and not source.lower().endswith(".json")

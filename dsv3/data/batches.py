@@ -1,4 +1,4 @@
-"""Cuts tokens into sequences, and serves them in an order that needs no state."""
+"""Cuts tokens into sequences and batches. Their order follows from the seed and the position."""
 
 import hashlib
 import warnings
@@ -22,7 +22,7 @@ Row = tuple[np.ndarray, int]  # At most seq_len + 1 ids, and how many at the sta
 
 
 class Windows:
-    """A stream, cut so that the last token of a window is the first of the next."""
+    """Rows cut from a stream of tokens. The last token of a row is the first of the next."""
 
     def __init__(self, stream: np.ndarray, seq_len: int) -> None:
         self.stream, self.seq_len = stream, seq_len
@@ -36,6 +36,8 @@ class Windows:
 
 
 class ReadyMade:
+    """The rows of a 2-D array of token ids, as they are."""
+
     def __init__(self, rows: np.ndarray) -> None:
         self.rows = rows
 
@@ -47,7 +49,7 @@ class ReadyMade:
 
 
 class Examples:
-    """A row for each prompt with its completion, and further rows for a completion that is long."""
+    """A row for each prompt with its completion. A long completion goes on in further rows."""
 
     BLOCK = 1024  # Rows are counted by blocks of examples, so that the index stays small.
 
@@ -93,10 +95,10 @@ class Sequences:
         return sum(len(part) for part in self.parts)
 
     def batch(self, start: int, count: int, seed: int | None) -> tuple[Tensor, Tensor]:
-        """Tokens, and which of them are scored, both [count, seq_len + 1] on the CPU.
+        """Returns the tokens and the loss mask, both [count, seq_len + 1] on the CPU.
 
         They are the sequences from position `start` on, in an endless order that holds every
-        sequence once a pass. `seed` shuffles each pass anew; None keeps the order of the files.
+        sequence once an epoch. `seed` shuffles each epoch; None keeps the order of the files.
         """
         tokens = np.zeros((count, self.seq_len + 1), np.int64)
         scored = np.zeros((count, self.seq_len + 1), np.bool_)
@@ -136,7 +138,7 @@ def shuffled(index: int, size: int, key: str) -> int:
 
 
 def ready_made_length(path: Path | None) -> int | None:
-    """The sequence length that a 2-D .npy dictates. Other data suits any."""
+    """The sequence length of a 2-D .npy file, or None for data that can be cut to any length."""
     if path is None or not is_token_file(path := _existing(path)):
         return None
     ids = open_token_file(path)
@@ -151,7 +153,7 @@ def load_data(
     seq_len: int,
     vocab_size: int,
 ) -> tuple[Sequences, Sequences | None]:
-    """The sequences to train on, and those held out: `eval_data`, or else the tail of the text."""
+    """The training and validation sequences. Without `eval_data`, the text's end is held out."""
     if seq_len < 1:
         raise UsageError(f"--seq-len must be at least 1, not {seq_len}.")
     data, eval_data = (None if path is None else _existing(path) for path in (data, eval_data))

@@ -97,7 +97,7 @@ def _head(path: Path) -> str:
 
 
 def _passages(chunks: Iterator[str]) -> Iterator[Passage]:
-    """One document in parts that a tokenizer can take in bounded memory."""
+    """Splits one document into passages, so that tokenising it takes bounded memory."""
     text, first = "", True
     for chunk in chunks:
         text, start = text + chunk, 0
@@ -113,7 +113,7 @@ def _passages(chunks: Iterator[str]) -> Iterator[Passage]:
 
 
 def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
-    """The objects of JSON Lines, or of one JSON list, each after its place in the file."""
+    """Yields each record of JSON Lines or of one JSON list, with its place for messages."""
     if re.match(r"\s*\[\s*[{\]]", _head(path)):
         text = read_text(path, fix="Save it as JSON Lines, which has no such limit.")
         for number, record in enumerate(parse_json(text, path), 1):

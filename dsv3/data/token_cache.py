@@ -49,7 +49,7 @@ def tokenise(path: Path, tokenizer: Tokenizer) -> Tokens:
 def cached(
     source: Path, files: list[Path], variant: str, build: Callable[[Path], None]
 ) -> Iterator[Path]:
-    """The folder that `build` fills for `files` as they are now, locked for the while.
+    """Locks and yields the cache folder for the present state of `files`. `build` fills it.
 
     The first process to ask builds it and the rest wait. It appears only once it is whole, and
     replaces the entry for any earlier state of the same source.

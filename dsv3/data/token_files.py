@@ -1,4 +1,4 @@
-"""Opens a .npy of token ids as a memory map, and checks every id in flat memory."""
+"""Opens a .npy of token ids as a memory map, and checks every id in constant memory."""
 
 from pathlib import Path
 
@@ -41,7 +41,7 @@ def open_token_file(path: Path) -> np.memmap:
 
 
 def id_range(path: Path, ids: np.memmap) -> tuple[int, int]:
-    """The smallest id and the largest."""
+    """The smallest and the largest token id in the file."""
     if ids.nbytes <= _REMEMBER_ABOVE_BYTES:
         return _scan(path, ids)
 

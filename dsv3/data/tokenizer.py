@@ -1,4 +1,4 @@
-"""Text to token ids and back: by bytes, which needs nothing, or by a tokenizer.json."""
+"""Tokenizers: one token for each byte, or a Hugging Face tokenizer.json."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_plain(self, texts: list[str]) -> list[np.ndarray]:
-        """The ids of each text, with nothing added."""
+        """The ids of each text, without special tokens."""
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
@@ -49,7 +49,7 @@ class Tokenizer(ABC):
         return self.opening(ids) + ids
 
     def opening(self, ids: Sequence[int] | np.ndarray) -> list[int]:
-        """What goes before `ids` at the start of a text. A chat template brings its own."""
+        """The BOS token to put before `ids`, unless a chat template has already put it there."""
         if self.bos_id is None or (len(ids) and ids[0] == self.bos_id):
             return []
         return [self.bos_id]

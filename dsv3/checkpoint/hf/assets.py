@@ -42,7 +42,7 @@ def companions_of(model: object) -> dict[str, bytes]:
 
 
 def with_tokenizer(files: dict[str, bytes], tokenizer: Tokenizer | None) -> dict[str, bytes]:
-    """`files` with `tokenizer` in place of any other, whose settings would not suit it."""
+    """Replaces the tokenizer among `files`. The old one's settings are dropped with it."""
     if tokenizer is None:
         return files
     new = {name: text.encode() for name, text in tokenizer.files.items()}

@@ -47,7 +47,7 @@ def scale_shape(shape: tuple[int, ...], block: tuple[int, int] = BLOCK) -> tuple
 
 
 def dequantise(part: Tensor, box: Box, scales: Tensor, block: tuple[int, int]) -> Tensor:
-    """`part`, which is `box` of a weight, in float32. The box may start inside a block."""
+    """Dequantises `part`, the `box` of a weight, to float32. The box may start inside a block."""
     rows, columns = (torch.arange(s.start, s.stop, device=part.device) for s in box)
     across = scales.float()[:, columns // block[1]]
     bands, heights = (rows // block[0]).unique_consecutive(return_counts=True)

@@ -32,8 +32,8 @@ class Gathering:
         ranks: Ranks,
         fixed: dict[str, torch.dtype],
     ) -> None:
-        """The tensors that `fixed` names are saved in its types."""
-        self.ranks = ranks
+        """`fixed` gives the dtype of some tensors. The others are saved in `dtype`."""
+        self.ranks, self.table = ranks, table
         owned = [shard for shard in stored_shards(model, table) if shard.owner]
         self.local = {name: view for shard in owned for name, _, view in local_parts(shard, table)}
         self.parts: dict[str, list[Part]] = defaultdict(list)
@@ -67,13 +67,17 @@ class Gathering:
         return shares
 
     def tensors(self) -> Iterator[Tensor]:
-        """This rank's share, whole and in order. Every rank must run it to its end."""
+        """Yields the whole tensors that this rank writes. Every rank must exhaust it."""
         rank, group = self.ranks.rank, self.ranks.group
         for name, writer in self.writers.items():
             source, (dtype, shape) = self.sources[name], self.specs[name]
             if writer != rank:
                 if source in self.local:
                     dist.send(self.local[source].to("cpu", dtype).contiguous(), writer, group)
+                continue
+            if len(self.parts[source]) == 1:  # Copy only what may share memory with another.
+                shared = self.table[name].optional or self.table[name].added
+                yield self.local[source].to("cpu", dtype, copy=shared).contiguous()
                 continue
             whole = torch.empty(shape, dtype=dtype, device="cpu")
             for holder, box in self.parts[source]:

@@ -39,7 +39,7 @@ def load_pretrained(
     FP8 weights are dequantised to `dtype`, by default float32. With `fp8` they stay as they are,
     a folder that has none is quantised, and the other weights default to the folder's type.
     Under a `layout`, each rank reads only its own part.
-    `config` replaces the folder's own, for instance to keep only the first few layers.
+    `config` replaces the folder's own, to keep only the first few layers or to use a subclass.
     """
     writing.check_dtype(dtype or torch.float32)
     source = _open(folder)
@@ -62,7 +62,7 @@ def load_from(
 
 
 def folder_config(folder: str | Path) -> Config:
-    """The config of a folder that has passed its checks, less any prediction module it lacks."""
+    """Checks a folder and returns its config, without any MTP module that its files lack."""
     return _open(folder).config
 
 
