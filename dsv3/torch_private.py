@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 # The functional collectives return at once, are waited for by tensor, and can be compiled.
 functional_collectives = torch.ops._c10d_functional
@@ -44,6 +45,15 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def writes_to(tensor: torch.Tensor) -> int:
     """How often it has been changed in place."""
     return tensor._version
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer) -> list[dict]:
+    """The tables in which it keeps the hooks on its steps and its state."""
+    return [
+        table
+        for name, table in vars(optimizer).items()
+        if name.startswith("_optimizer_") and name.endswith("_hooks")
+    ]
 
 
 def pipeline_stage() -> Any:

@@ -1,6 +1,5 @@
 """The gradients of ZeRO 0 and 1: flat float32 buffers, each reduced once a step."""
 
-from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -8,26 +7,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from dsv3.optim.master import Master
 from dsv3.parallel.state import Parallel
 from dsv3.torch_private import all_gather, foreach_copy, local, reduce_scatter, writes_to
 
 ALIGNMENT = 64  # Elements. Kernels want each weight and gradient to start on a whole cache line.
-
-
-@dataclass(eq=False)
-class Master:
-    """The float32 values that this rank's optimizer updates for one parameter."""
-
-    name: str
-    parameter: nn.Parameter
-    values: Tensor  # The local shard or, under ZeRO-1, a flat and perhaps empty run of it.
-    start: int  # Where that run starts in the flattened shard.
-    owner: bool  # True on exactly one of the ranks that hold these same values.
-
-    @property
-    def gradient(self) -> Tensor:
-        assert self.values.grad is not None
-        return self.values.grad
 
 
 class Bucket:
@@ -36,10 +20,16 @@ class Bucket:
     Under ZeRO-1 each of those ranks keeps the masters of an equal span of the buffer.
     """
 
-    def __init__(self, named: dict[str, nn.Parameter], parallel: Parallel, dtype: torch.dtype):
+    def __init__(
+        self,
+        named: dict[str, nn.Parameter],
+        parallel: Parallel,
+        dtype: torch.dtype,
+        zero1: bool = True,
+    ):
         name, first = next(iter(named.items()))
         self.axis, self.copies = parallel.gradient_axis(name, first), parallel.copy_axis(name)
-        self.sliced = parallel.layout.zero == 1 and self.axis.size > 1
+        self.sliced = zero1 and parallel.layout.zero == 1 and self.axis.size > 1
         sizes = [local(p).numel() for p in named.values()]
         *self.starts, end = accumulate((n + -n % ALIGNMENT for n in sizes), initial=0)
         share = -(-end // self.axis.size) if self.sliced else end
@@ -60,7 +50,8 @@ class Bucket:
                 values = p
             else:
                 values = values.float()
-            self.masters.append(Master(name, p, values, start, parallel.owns(name, p, self.sliced)))
+            owner = parallel.owns(name, p, self.sliced)
+            self.masters.append(Master(name, p, values, values, owner, self.sliced, start))
 
     def allocate(self) -> None:
         """Call once the parameters have the dtype that they compute in."""
@@ -71,23 +62,20 @@ class Bucket:
             self.weight = shards[0].new_zeros(self.size)
             for shard, view in zip(shards, self._views(self.weight), strict=True):
                 shard.data = view.copy_(shard.detach())
-        self.published = self.own([shard.detach() for shard in shards])
-        if self.sliced and self.weight.dtype == torch.float32:
-            for master, view in zip(self.masters, self.published, strict=True):
-                master.values = view
+        self.published = [m.own(local(m.parameter).detach()) for m in self.masters]
+        for master, weights in zip(self.masters, self.published, strict=True):
+            if weights.dtype != torch.float32:
+                master.tensor = master.wrap(master.values)
+            elif self.sliced:
+                master.tensor = master.values = weights
+            else:
+                master.tensor = master.parameter
         self.writes = self._writes()
 
     def _views(self, flat: Tensor) -> list[Tensor]:
         shapes = [local(master.parameter).shape for master in self.masters]
         pairs = zip(self.starts, shapes, strict=True)
         return [flat[at : at + shape.numel()].view(shape) for at, shape in pairs]
-
-    def own(self, shards: list[Tensor]) -> list[Tensor]:
-        """The part of each of `shards` that its master stands for."""
-        if not self.sliced:
-            return shards
-        pairs = zip(shards, self.masters, strict=True)
-        return [shard.view(-1)[m.start : m.start + len(m.values)] for shard, m in pairs]
 
     def _writes(self) -> list[int]:
         return [writes_to(master.parameter) for master in self.masters]

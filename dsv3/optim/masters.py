@@ -12,15 +12,19 @@ from torch.distributed.tensor import DTensor, Shard
 
 from dsv3.backends.main_grad import attach_sink
 from dsv3.errors import UsageError
-from dsv3.optim.buckets import Bucket, Master
+from dsv3.optim.buckets import Bucket
+from dsv3.optim.master import Master
 from dsv3.parallel.local_weights import shadowing
 from dsv3.parallel.state import Parallel
 from dsv3.torch_private import local
 
 
-def make_masters(model: nn.Module, parallel: Parallel, dtype: torch.dtype) -> "Masters":
+def make_masters(
+    model: nn.Module, parallel: Parallel, dtype: torch.dtype, zero1: bool
+) -> "Masters":
+    """Without `zero1`, a ZeRO-1 layout keeps its masters unsliced, as ZeRO-0 does."""
     if parallel.dtype is None:
-        return BucketedMasters(model, parallel, dtype)
+        return BucketedMasters(model, parallel, dtype, zero1)
     if dtype != parallel.dtype:
         raise UsageError(f"Under zero=3, cast the model to {dtype} before it is parallelized.")
     return Masters(model, parallel)
@@ -32,7 +36,7 @@ class Masters:
     def __init__(self, model: nn.Module, parallel: Parallel) -> None:
         self.parallel = parallel
         self.all = [
-            Master(name, p, local(p).detach(), 0, parallel.owns(name, p))
+            Master(name, p, local(p).detach(), p, parallel.owns(name, p))
             for name, p in model.named_parameters()
             if p.requires_grad
         ]
@@ -43,7 +47,10 @@ class Masters:
     @property
     def pending(self) -> bool:
         """Whether the last gradients are still in place, which `zero_grad` would have ended."""
-        return all(m.values.grad is not None and m.parameter.grad is not None for m in self.all)
+        return all(
+            m.tensor.grad is not None and (m.sliced or m.parameter.grad is not None)
+            for m in self.all
+        )
 
     @contextmanager
     def collecting(self, accumulate: bool = False) -> Iterator[None]:
@@ -68,18 +75,23 @@ class Masters:
     def layer_finished(self, layer: int) -> None:
         """Backward has passed through this layer for the last time in the step."""
 
+    def adopt_changes(self) -> None:
+        """Weights that the user has loaded or set since the last step replace their masters."""
+
     def publish(self) -> None:
         """Bring the updated masters to the weights that the model computes with."""
 
     def clear(self) -> None:
         for master in self.all:
-            master.values.grad = master.parameter.grad = None
+            master.values.grad = master.tensor.grad = master.parameter.grad = None
 
 
 class BucketedMasters(Masters):
     """ZeRO 0 and 1. A layer's gradients travel while backward goes on to the layers before it."""
 
-    def __init__(self, model: nn.Module, parallel: Parallel, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: nn.Module, parallel: Parallel, dtype: torch.dtype, zero1: bool
+    ) -> None:
         self.parallel = parallel
         groups: dict[tuple[str, str], dict[str, nn.Parameter]] = defaultdict(dict)
         for name, p in model.named_parameters():
@@ -93,7 +105,7 @@ class BucketedMasters(Masters):
                     else parallel.gradient_axis(name, p).name
                 )
                 groups[unit, kind][name] = p
-        self.buckets = {key: Bucket(named, parallel, dtype) for key, named in groups.items()}
+        self.buckets = {key: Bucket(named, parallel, dtype, zero1) for key, named in groups.items()}
         model.to(dtype)
         leaves = {}
         for bucket in self.buckets.values():
@@ -122,10 +134,9 @@ class BucketedMasters(Masters):
         if mesh["tp"].size == mesh["ep_etp"].size == 1:  # There is no collective to hide behind.
             mesh.weight_grads.run()
 
-    @property
-    def pending(self) -> bool:
-        shown = (m.parameter for b in self.buckets.values() if not b.sliced for m in b.masters)
-        return all(t.grad is not None for t in (*shown, *(m.values for m in self.all)))
+    def adopt_changes(self) -> None:
+        for bucket in self.buckets.values():
+            bucket.adopt_changes()
 
     @contextmanager
     def collecting(self, accumulate: bool = False) -> Iterator[None]:
@@ -142,10 +153,8 @@ class BucketedMasters(Masters):
             bucket.start_reduction()
         for bucket in self.buckets.values():
             bucket.finish_reduction()
-            for master, gradient in zip(bucket.masters, bucket.own(bucket.gradients), strict=True):
-                master.values.grad = gradient
-                if not bucket.sliced:  # Under ZeRO-1 no rank has a parameter's whole gradient.
-                    _show(master.parameter, gradient)
+            for master, gradient in zip(bucket.masters, bucket.gradients, strict=True):
+                master.set_gradient(gradient)
 
     def layer_finished(self, layer: int) -> None:
         for (unit, _), bucket in self.buckets.items():
@@ -163,13 +172,3 @@ def _cut_unevenly(weight: Tensor, tp: int) -> bool:
     """Whether the `tp` ranks' shards of a dense matrix differ in size."""
     place = weight.placements[-1] if isinstance(weight, DTensor) else None
     return isinstance(place, Shard) and weight.ndim == 2 and weight.shape[place.dim] % tp != 0
-
-
-def _show(p: nn.Parameter, gradient: Tensor) -> None:
-    """Let `p.grad` be seen, in float32."""
-    if isinstance(p, DTensor):
-        mesh, shape, stride = p.device_mesh, p.shape, p.stride()
-        gradient = DTensor.from_local(gradient, mesh, p.placements, shape=shape, stride=stride)
-    if p.dtype != gradient.dtype:
-        p.grad_dtype = None
-    p.grad = gradient

@@ -19,7 +19,7 @@ from dsv3.generation.cache import cache_shape
 from dsv3.model.context import Stage
 from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
-from dsv3.optim.buckets import Master
+from dsv3.optim.master import Master
 from dsv3.parallel.pipeline.stages import plan_stages
 from dsv3.planning.dry_run import DryRun, Job, hollow_rank, steered
 from dsv3.planning.memory_tracker import ACTIVATIONS, TEMPORARY, MemoryTracker, Part, Span, in_turn

@@ -45,7 +45,7 @@ class Run:
     ) -> None:
         self.trainer, self.recipe, self.data = trainer, recipe, data
         self.tokenizer, self.out, self.mesh = tokenizer, out, parallel_of(trainer.model).mesh
-        state = TrainingState(trainer.model, trainer._masters, trainer.optimizer)
+        state = TrainingState(trainer.model, trainer._optim)
         self.series = CheckpointManager(out, state, keep)
         settings = {k: v for k, v in asdict(recipe).items() if k not in _NO_BEARING}
         settings["dtype"] = str(compute_dtype(trainer.model)).removeprefix("torch.")

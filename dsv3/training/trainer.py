@@ -6,17 +6,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import AdamW, Optimizer
+from torch.optim import Optimizer
 
 from dsv3.errors import NotFiniteError, UsageError
 from dsv3.fp8.linears import Copies
 from dsv3.model.transformer import DeepseekV3
+from dsv3.optim.adamw import default_adamw
+from dsv3.optim.clipping import clip_gradients, gradient_norm
 from dsv3.optim.masters import make_masters
-from dsv3.parallel.collectives import AllReduce
+from dsv3.optim.probing import is_elementwise
+from dsv3.optim.state_dict import load_state_dict, state_dict
+from dsv3.optim.stepping import MasterOptimizer
 from dsv3.parallel.forward import empty_hidden
 from dsv3.parallel.pipeline.schedules import Pipeline, relay
 from dsv3.parallel.state import compute_dtype, parallel_of, require_known_weights
-from dsv3.torch_private import foreach_mul, foreach_norm
 from dsv3.training.objective import Objective
 
 
@@ -24,7 +27,8 @@ class Trainer:
     """DeepSeek-V3's recipe, for a plain or a parallelized model.
 
     The optimizer updates float32 master weights. One of your own, built on `model.parameters()`,
-    is pointed at them. `dtype` casts the model once the masters have been taken from it.
+    is pointed at them and gives one rank's update under every layout. `dtype` casts the model once
+    the masters have been taken from it.
     With `fp8`, the model's projections compute in block-scaled FP8 from then on.
     """
 
@@ -46,11 +50,23 @@ class Trainer:
         self.model, self.clip, self.bias_update_rate = model, clip, bias_update_rate
         self.mtp_weight, self.micro_batch_size = mtp_weight, micro_batch_size
         self._parallel, self._device = parallel_of(model), next(model.parameters()).device
+        elementwise = not optimizer or is_elementwise(optimizer, self._parallel)
         self._fp8, self._copies = fp8, Copies(model, fp8)
-        self._masters = make_masters(model, self._parallel, dtype or compute_dtype(model))
-        self.optimizer = self._adopt(optimizer) if optimizer else self._adamw(lr, weight_decay)
+        dtype = dtype or compute_dtype(model)
+        self._masters = make_masters(model, self._parallel, dtype, zero1=elementwise)
+        optimizer = optimizer or default_adamw(model, lr, weight_decay)
+        self._optim = MasterOptimizer(optimizer, self._masters, elementwise)
         self._passes: list[Objective] = []
         self._pipeline: tuple[object, Pipeline] | None = None
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._optim.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        elementwise = is_elementwise(optimizer, self._parallel)
+        self._optim = MasterOptimizer(optimizer, self._masters, elementwise)
 
     @property
     def fp8(self) -> bool:
@@ -110,7 +126,7 @@ class Trainer:
         """
         if not (self._passes and self._masters.pending):
             raise UsageError("There are no gradients to step on: call forward_backward first.")
-        norm = self._gradient_norm()
+        norm = gradient_norm(self._masters, self._device)
         losses = sum(run.losses.sum() for run in self._passes)
         # The step's one wait on the host. Both numbers are the same on every rank.
         size, total = (math.nan, 0) if norm.is_meta else torch.stack([norm, norm + losses]).tolist()
@@ -118,11 +134,9 @@ class Trainer:
             message = self._what_is_not_finite()
             self._passes.clear()
             raise NotFiniteError(f"{message} The weights were not updated.")
-        if self.clip and size > self.clip:
-            foreach_mul([m.gradient for m in self._masters.all], self.clip / (size + 1e-6))
+        clip_gradients(self._masters, size, self.clip)
         self._copies.drop()
-        self.optimizer.step()
-        self._masters.publish()
+        self._optim.step()
         self._masters.clear()
         load = torch.stack([run.load for run in self._passes]).sum(0)
         self._passes.clear()
@@ -132,18 +146,24 @@ class Trainer:
         load = load[self.model.config.first_k_dense_replace :]
         return {"grad_norm": size, "lr": lr, "expert_load": load}
 
+    def state_dict(self) -> dict[str, Any]:
+        """The weights, routing bias, masters, optimizer state and step. Every rank must call this.
+
+        `torch.distributed.checkpoint` saves it, and loads it into that of a Trainer of any layout.
+        """
+        return state_dict(self.model, self._optim)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state`, and drop any gradients. Every rank must call this."""
+        load_state_dict(self.model, self._optim, state)
+        self._masters.clear()
+
     def _run_micro_batches(self, run: Objective) -> None:
         if len(self._parallel.stages) > 1:
             self._pipeline_for(run).run(run)
         else:
             for number in range(run.count):
                 run(self._parallel.stages[0], number, None).backward()
-
-    def _gradient_norm(self) -> Tensor:
-        """One norm over all meshes, in which each element counts once."""
-        owned = [m.gradient for m in self._masters.all if m.owner]
-        norms = foreach_norm([torch.zeros(1, device=self._device), *owned])
-        return AllReduce(self._parallel.mesh["world"])(torch.stack(norms).square().sum()).sqrt()
 
     def _what_is_not_finite(self) -> str:
         layers = torch.stack([run.health for run in self._passes]).sum(0).isnan().nonzero()
@@ -160,38 +180,6 @@ class Trainer:
             return "The gradients are finite, but their norm overflows."
         more = f" and {len(names) - 1} other parameters" if len(names) > 1 else ""
         return f"The loss is finite, but not the gradient of {names[-1]}{more}."
-
-    def _adamw(self, lr: float, weight_decay: float) -> Optimizer:
-        masters = [m for m in self._masters.all if m.values.numel()]
-        groups: list[dict[str, Any]] = [
-            {"params": [m.values for m in masters if m.parameter.ndim > 1]},
-            {"params": [m.values for m in masters if m.parameter.ndim == 1], "weight_decay": 0.0},
-        ]
-        fused = self._device.type in ("cpu", "cuda")
-        return AdamW(groups, lr, betas=(0.9, 0.95), weight_decay=weight_decay, fused=fused)
-
-    def _adopt(self, optimizer: Optimizer) -> Optimizer:
-        masters = {id(m.parameter): m.values for m in self._masters.all}
-        for group in optimizer.param_groups:
-            for position, p in enumerate(group["params"]):
-                if p.requires_grad and id(p) not in masters:
-                    raise UsageError(
-                        "The optimizer holds a parameter that the model doesn't. Build it on "
-                        "model.parameters(), after parallelize."
-                    )
-                values = group["params"][position] = masters.get(id(p), p)
-                state = None if values is p else optimizer.state.pop(p, None)
-                if state and state.get("step", 1):  # Adagrad has state before its first step.
-                    optimizer.state[p] = state
-                    raise UsageError(
-                        "The optimizer already has state for weights that are not the float32 "
-                        "masters. Give the Trainer a new one."
-                    )
-                if state and "sum" in state and values.numel():  # torch 2.11's won't make it again.
-                    start = torch.full_like(values, group["initial_accumulator_value"])
-                    optimizer.state[values] = state | {"sum": start}
-            group["params"][:] = [values for values in group["params"] if values.numel()]
-        return optimizer
 
     def _checked(self, tokens: Tensor, scored: Tensor | None) -> tuple[Tensor, Tensor]:
         if tokens.ndim != 2 or tokens.shape[1] < 2 or not len(tokens) or tokens.is_floating_point():

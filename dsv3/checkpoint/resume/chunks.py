@@ -28,8 +28,7 @@ from dsv3.torch_private import CHECKPOINT_METADATA_HELPERS
 METADATA = ".metadata"
 _PLAIN_RECORDS = CHECKPOINT_METADATA_HELPERS | {
     "torch.Size",
-    "torch.float32",
-    "torch.uint8",
+    *(str(dtype) for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)),
     "torch.distributed.checkpoint.metadata.ChunkStorageMetadata",
     "torch.distributed.checkpoint.metadata.Metadata",
     "torch.distributed.checkpoint.metadata.MetadataIndex",

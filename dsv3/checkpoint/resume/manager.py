@@ -128,7 +128,7 @@ class CheckpointManager:
                 self.state.restore(folder.reader)
 
         self.ranks.together(restore)
-        self.state.masters.publish()
+        self.state.optim.masters.publish()
         remember_companions(self.state.model, path)
         return folder.position
 

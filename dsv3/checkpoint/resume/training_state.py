@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from dsv3.checkpoint.resume.chunks import Reader
 from dsv3.model.transformer import DeepseekV3
-from dsv3.optim.buckets import Master
-from dsv3.optim.masters import Masters
-from dsv3.parallel.shards import LocalShard, offset_of
+from dsv3.optim.master import Master
+from dsv3.optim.stepping import MasterOptimizer
+from dsv3.parallel.shards import LocalShard, local_shards, offset_of
 from dsv3.torch_private import local
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -22,8 +21,7 @@ CHUNK_ELEMENTS = 2**23  # A chunk is read whole, however little of it a rank nee
 @dataclass(frozen=True)
 class TrainingState:
     model: DeepseekV3
-    masters: Masters
-    optimizer: Optimizer  # AdamW, over the masters.
+    optim: MasterOptimizer  # AdamW.
 
     def own_chunks(self) -> list[LocalShard]:
         """Views of what this rank is to write. Over all ranks, they hold each value once."""
@@ -41,24 +39,27 @@ class TrainingState:
 
     def make_moments(self, step: int) -> None:
         """AdamW makes its state in its first step, too late to be filled."""
-        for values in (m.values for m in self.masters.all if m.values.numel()):
-            state = self.optimizer.state[values]
-            state.update({name: torch.zeros_like(values) for name in MOMENTS if name not in state})
-            state["step"] = values.new_tensor(step)
+        self.optim.steps = step
+        for m in (m for m in self.optim.masters.all if m.values.numel()):
+            state = self.optim.optimizer.state[m.tensor]
+            state.update({n: m.wrap(torch.zeros_like(m.values)) for n in MOMENTS if n not in state})
+            state["step"] = m.values.new_tensor(step)
 
     def _chunks(self) -> Iterator[LocalShard]:
-        for master in self.masters.all:
+        masters = self.optim.masters.all
+        for master in masters:
             if master.values.numel():
                 yield from _cut(master.name, master.values, master)
                 for name in MOMENTS:
-                    moment = self.optimizer.state[master.values][name]
-                    yield from _cut(f"{name}.{master.name}", moment, master)
-        for name, bias in self.model.named_buffers():
-            yield LocalShard(name, bias, bias.shape, (0,), self.masters.parallel.owns(name, bias))
+                    moment = self.optim.optimizer.state[master.tensor][name]
+                    yield from _cut(f"{name}.{master.name}", local(moment), master)
+        # The persistent buffers, such as the routing bias, and the frozen parameters.
+        rest = self.model.state_dict().keys() - {master.name for master in masters}
+        yield from (s for s in local_shards(self.model) if s.name in rest and s.tensor.numel())
 
     def _random(self) -> list[LocalShard]:
-        rank, states = self.masters.parallel.mesh.rank, {"cpu": torch.get_rng_state()}
-        if self.masters.all[0].values.is_cuda:
+        rank, states = self.optim.masters.parallel.mesh.rank, {"cpu": torch.get_rng_state()}
+        if self.optim.masters.all[0].values.is_cuda:
             states["cuda"] = torch.cuda.get_rng_state()
         return [
             LocalShard(f"random.{rank}.{kind}", s, s.shape, (0,), True)
@@ -68,8 +69,12 @@ class TrainingState:
 
 def _cut(name: str, values: Tensor, master: Master) -> Iterator[LocalShard]:
     """`values` lie as the master's do: a run of the flattened shard, or all of it."""
-    whole, rest = master.parameter, values.detach().view(-1)
+    whole, values = master.parameter, values.detach()
     corner, shard = offset_of(whole), tuple(local(whole).shape)
+    if not shard or not values.is_contiguous():  # A user's scalar, or transposed matrix.
+        yield LocalShard(name, values.view(shard), whole.shape, corner, master.owner)
+        return
+    rest = values.view(-1)
     for offset, shape in boxes(shard, master.start, master.start + len(rest)):
         view, rest = rest[: math.prod(shape)].view(shape), rest[math.prod(shape) :]
         offset = tuple(a + b for a, b in zip(corner, offset, strict=True))

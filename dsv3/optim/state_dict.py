@@ -1,0 +1,142 @@
+"""Weights, masters and optimizer state under their parameters' names, with no layout showing.
+
+Every rank must make the same calls.
+"""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from dsv3.errors import UsageError
+from dsv3.optim.master import Master, per_element
+from dsv3.optim.probing import twin_of, wrapped
+from dsv3.optim.stepping import MasterOptimizer
+from dsv3.parallel.state import Parallel
+from dsv3.torch_private import local, tree_map_only
+
+NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable"}  # In a parameter group.
+
+
+@torch.no_grad()
+def state_dict(model: nn.Module, optim: MasterOptimizer) -> dict[str, Any]:
+    if any(inner.state is not optim.optimizer.state for inner in wrapped(optim.optimizer)):
+        raise UsageError(
+            f"{type(optim.optimizer).__name__} wraps optimizers whose state would not be saved. "
+            "In its constructor, set `inner.state = self.state` for each of them."
+        )
+    optim.masters.adopt_changes()
+    parallel, held = optim.masters.parallel, list(optim.held())
+    states = {m.name: dict(optim.optimizer.state.get(m.tensor, {})) for m, _ in held}
+    unset = set()
+    for m, _ in () if optim.steps else held:
+        first = _first_state(optim, m)
+        unset |= first.keys() - states[m.name].keys()
+        states[m.name] = first | states[m.name]
+    if optim.elementwise and parallel.distributed:
+        _fill_empty_shards(states, [m for m, _ in held], parallel)
+    for m, _ in held:
+        for key, value in sorted(states[m.name].items()):
+            if per_element(key, value, m.tensor):
+                states[m.name][key] = _joined(value, m, parallel)
+    # Tuples, which a checkpoint keeps as one entry: a scheduler adds keys to a group.
+    settings = {m.name: tuple(i for i in g.items() if i[0] not in NOT_SETTINGS) for m, g in held}
+    return {
+        "model": model.state_dict(),
+        "masters": {m.name: _joined(m.tensor.detach(), m, parallel) for m in optim.masters.all},
+        "optimizer": {
+            "state": {name: state for name, state in states.items() if state},
+            "settings": settings,
+            "placeholders": sorted(set().union(*parallel.mesh.from_all(unset))),
+        },
+        "step": optim.steps,
+    }
+
+
+@torch.no_grad()
+def load_state_dict(model: nn.Module, optim: MasterOptimizer, state: dict[str, Any]) -> None:
+    if missing := {"model", "masters", "optimizer", "step"} - state.keys():
+        raise UsageError(f"The state has no {min(missing)!r}; it is not a Trainer's state_dict().")
+    saved, held = state["optimizer"], list(optim.held())
+    for given, own in (
+        (state["model"], model.state_dict()),
+        (state["masters"], {m.name: m.parameter for m in optim.masters.all}),
+        (dict.fromkeys(saved["settings"]), dict.fromkeys(m.name for m, _ in held)),
+    ):
+        for name in sorted(given.keys() | own.keys()):
+            if name not in given or name not in own or _kind(given[name]) != _kind(own[name]):
+                raise UsageError(
+                    f"The state and this Trainer differ in {name}. Give both the same model and "
+                    "optimizer, and fill this Trainer's own state_dict() with "
+                    "torch.distributed.checkpoint.load."
+                )
+    model.load_state_dict(state["model"])
+    for m in optim.masters.all:
+        m.values.copy_(m.own(_shard(state["masters"][m.name], m)))
+    optim.masters.publish()
+    for m, group in held:
+        group.update(copy.deepcopy(saved["settings"][m.name]))
+        optim.optimizer.state.pop(m.tensor, None)
+        for key, value in sorted(saved["state"].get(m.name, {}).items()):
+            value = m.adopted(key, _shard(value, m))
+            if key not in saved["placeholders"] and m.tensor.numel():
+                optim.optimizer.state[m.tensor][key] = value
+    optim.steps = state["step"]
+
+
+def _first_state(optim: MasterOptimizer, master: Master) -> dict[str, Any]:
+    """Optimizers make their state in their first step. A copy takes one, on a copy of a master."""
+    values = master.values.detach().clone()
+    stand_in = replace(master, values=values, tensor=master.wrap(values))
+    values.grad = torch.zeros_like(values)
+    stand_in.tensor.grad = master.wrap(values.grad)
+    twin = twin_of(optim.optimizer, {master.tensor: stand_in.tensor})
+    with torch.random.fork_rng([values.device] if values.is_cuda else []):
+        optim.step_on(twin, [stand_in])
+    return twin.state[stand_in.tensor]
+
+
+def _fill_empty_shards(states: dict[str, dict], masters: list[Master], parallel: Parallel) -> None:
+    """A rank has no state for a master of which it has no element. It takes the keys of others."""
+    outlines = {
+        m.name: {
+            key: x.dtype if per_element(key, x, m.tensor) else tree_map_only(Tensor, Tensor.cpu, x)
+            for key, x in states[m.name].items()
+        }
+        for m in masters
+        if m.owner and m.values.numel()
+    }
+    known = {name: o for found in parallel.mesh.from_all(outlines) for name, o in found.items()}
+    for m in masters:
+        for key, x in () if m.values.numel() else known.get(m.name, {}).items():
+            states[m.name][key] = m.wrap(m.values.to(x)) if isinstance(x, torch.dtype) else x
+
+
+def _joined(tensor: Tensor, master: Master, parallel: Parallel) -> Tensor:
+    """ZeRO-1's flat slices as a DTensor, which the data ranks split along an unsplit dimension."""
+    if not master.sliced:
+        return tensor
+    p: Any = master.parameter
+    shard = tensor.new_zeros(local(p).shape)
+    master.own(shard).copy_(tensor)
+    dist.all_reduce(shard, group=parallel.gradient_axis(master.name, p).group)
+    grid: Any = parallel.mesh.dense if p.device_mesh.ndim == 1 else parallel.mesh.expert
+    mesh, placements = grid[grid.mesh_dim_names[1:]], (Replicate(), *p.placements)
+    whole = DTensor.from_local(shard, mesh, placements, shape=p.shape, stride=p.stride())
+    free = [dim for dim in range(p.ndim) if Shard(dim) not in placements]
+    return whole.redistribute(mesh, (Shard(free[0]), *p.placements)) if free else whole
+
+
+def _shard(value: Any, master: Master) -> Any:
+    """Undoes the split of `_joined`."""
+    if master.sliced and isinstance(value, DTensor):
+        return value.redistribute(placements=(Replicate(), *value.placements[1:]))
+    return value
+
+
+def _kind(value: Any) -> tuple:
+    return getattr(value, "shape", None), isinstance(value, DTensor)
