@@ -45,7 +45,9 @@ def wrapped(optimizer: Optimizer) -> list[Optimizer]:
     return [x for x in tree_leaves(attributes) if isinstance(x, Optimizer)]
 
 
-def twin_of(optimizer: Optimizer, stand_ins: dict[Tensor, Tensor], small: bool = False) -> Optimizer:
+def twin_of(
+    optimizer: Optimizer, stand_ins: dict[Tensor, Tensor], small: bool = False
+) -> Optimizer:
     """A copy without hooks, in which each parameter is replaced by its stand-in or left out."""
     twin, state = object.__new__(type(optimizer)), defaultdict[Tensor, Any](dict)
     memo: dict[int, Any] = {id(optimizer): twin, id(optimizer.state): state}
@@ -86,13 +88,12 @@ def _probe(optimizer: Optimizer, pipelined: bool) -> tuple[bool, str]:
             return False
         return all(bool((a - b).norm() <= 1e-4 * b.norm()) for a, b in parts)
 
-    if same(samples, _slice):
-        return True, ""
-    if not in_place:
-        return False, "assigns to `p.data`, which a DTensor ignores. Update `p` in place."
-    if pipelined and not same(samples[:1], lambda x: x):
+    coupled = not same(samples[:1], lambda x: x)
+    if coupled and pipelined:
         return False, "couples its parameters, which pipeline stages keep apart. Use pp=1."
-    return False, ""
+    if not coupled and same(samples, _slice):
+        return True, ""
+    return False, "" if in_place else "assigns to `p.data`, which DTensors ignore. Update in place."
 
 
 def _slice(x: Tensor) -> Tensor:

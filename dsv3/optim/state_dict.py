@@ -1,6 +1,7 @@
 """Weights, masters and optimizer state under their parameters' names, with no layout showing.
 
-Every rank must make the same calls.
+A master stands in for its weight, which is only its rounded copy. Every rank must make the same
+calls.
 """
 
 import copy
@@ -45,9 +46,10 @@ def state_dict(model: nn.Module, optim: MasterOptimizer) -> dict[str, Any]:
                 states[m.name][key] = _joined(value, m, parallel)
     # Tuples, which a checkpoint keeps as one entry: a scheduler adds keys to a group.
     settings = {m.name: tuple(i for i in g.items() if i[0] not in NOT_SETTINGS) for m, g in held}
+    masters = {id(m.parameter): _joined(m.tensor, m, parallel) for m in optim.masters.all}
+    weights = {name: masters.get(id(x), x) for name, x in model.state_dict(keep_vars=True).items()}
     return {
-        "model": model.state_dict(),
-        "masters": {m.name: _joined(m.tensor.detach(), m, parallel) for m in optim.masters.all},
+        "model": tree_map_only(Tensor, Tensor.detach, weights),
         "optimizer": {
             "state": {name: state for name, state in states.items() if state},
             "settings": settings,
@@ -59,12 +61,12 @@ def state_dict(model: nn.Module, optim: MasterOptimizer) -> dict[str, Any]:
 
 @torch.no_grad()
 def load_state_dict(model: nn.Module, optim: MasterOptimizer, state: dict[str, Any]) -> None:
-    if missing := {"model", "masters", "optimizer", "step"} - state.keys():
+    if missing := {"model", "optimizer", "step"} - state.keys():
         raise UsageError(f"The state has no {min(missing)!r}; it is not a Trainer's state_dict().")
     saved, held = state["optimizer"], list(optim.held())
+    weights = model.state_dict(keep_vars=True)
     for given, own in (
-        (state["model"], model.state_dict()),
-        (state["masters"], {m.name: m.parameter for m in optim.masters.all}),
+        (state["model"], weights),
         (dict.fromkeys(saved["settings"]), dict.fromkeys(m.name for m, _ in held)),
     ):
         for name in sorted(given.keys() | own.keys()):
@@ -74,9 +76,11 @@ def load_state_dict(model: nn.Module, optim: MasterOptimizer, state: dict[str, A
                     "optimizer, and fill this Trainer's own state_dict() with "
                     "torch.distributed.checkpoint.load."
                 )
-    model.load_state_dict(state["model"])
+    trained = {id(m.parameter) for m in optim.masters.all}
+    rest = {name: x for name, x in state["model"].items() if id(weights[name]) not in trained}
+    model.load_state_dict(rest, strict=False)
     for m in optim.masters.all:
-        m.values.copy_(m.own(_shard(state["masters"][m.name], m)))
+        m.values.copy_(m.own(_shard(state["model"][m.name], m)))
     optim.masters.publish()
     for m, group in held:
         group.update(copy.deepcopy(saved["settings"][m.name]))

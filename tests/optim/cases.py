@@ -84,7 +84,7 @@ def optimizer_for(kind, model):
     return classes[kind](model.parameters())
 
 
-def model_for(layout=None, seed=0, extras=False):
+def model_for(layout=None, seed=0, extras=False, dtype=torch.float32):
     model = DeepseekV3(Config(**FIELDS), "eager", seed=seed)
     if extras:
         block, generator = model.model.layers["1"], torch.Generator().manual_seed(seed)
@@ -97,13 +97,14 @@ def model_for(layout=None, seed=0, extras=False):
         extra.register_buffer("table", torch.randn(2, 3, 4, generator=generator))
         extra.register_buffer("mask", torch.randn(3, 3, generator=generator) > 0)
         extra.register_buffer("scratch", torch.zeros(2), persistent=False)
+    model.to(dtype)
     return model if layout is None else parallelize(model, Layout(**layout))
 
 
 def trainer_for(kind, layout=None, dtype=torch.float32, **options):
-    model = model_for(layout, **options)
+    model = model_for(layout, dtype=dtype, **options)
     with warnings.catch_warnings(action="ignore"):
-        return Trainer(model, optimizer_for(kind, model), lr=0.01, clip=None, dtype=dtype)
+        return Trainer(model, optimizer_for(kind, model), lr=0.01, clip=None)
 
 
 def step(trainer, seed):
@@ -120,7 +121,7 @@ def step(trainer, seed):
 def error(trainer, expected):
     """The largest difference of this rank's shards from one rank's weights."""
     whole, shards = expected.model.state_dict(), local_shards(trainer.model)
-    pairs = [(s.tensor, whole[s.name][s.box]) for s in shards if s.name in whole]
+    pairs = [(s.tensor.to(whole[s.name]), whole[s.name][s.box]) for s in shards if s.name in whole]
     return torch.cat([(a.float() - b.float()).abs().flatten() for a, b in pairs]).max().item()
 
 
