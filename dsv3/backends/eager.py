@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dsv3.torch_private import lower_right_mask
 from dsv3_kernels import twins
+from dsv3_kernels.registration import recording
 from dsv3_kernels.twins.decode import without_cudnn
 from dsv3_kernels.twins.pointwise import widen
 
@@ -132,7 +133,8 @@ class Backend:
         for expert, (w_gate, w_up, w_down) in enumerate(zip(gate, up, down, strict=True)):
             token, slot = torch.where(experts == expert)
             # With no work at all, one expert still runs, so that the gradients are zero, not None.
-            if len(token) or (expert == 0 and (pairs == 0 or not len(x))):
+            # A recorded graph needs every expert, for other tokens.
+            if recording() or len(token) or (expert == 0 and (pairs == 0 or not len(x))):
                 u = x[token]
                 y = self.linear(self.swiglu(self.linear(u, w_gate), self.linear(u, w_up)), w_down)
                 out.index_add_(0, token, weights[token, slot, None] * y)

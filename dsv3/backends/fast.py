@@ -1,6 +1,7 @@
 """The `torch` backend: the fastest plain PyTorch, on any device.
 
 Without gradients each operation skips its autograd function, which costs as much as one token.
+A graph that is being recorded gets the reference's operations, whose gradients autograd knows.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -13,8 +14,17 @@ from dsv3.backends import gradients
 from dsv3.backends.blocked import cpu_attention
 from dsv3.backends.eager import Backend
 from dsv3.backends.main_grad import sink_of
-from dsv3.backends.products import FEW, by_halves, by_onednn, halves_are_faster, has_values, mm
+from dsv3.backends.products import (
+    FEW,
+    by_halves,
+    by_onednn,
+    grouped_mm,
+    halves_are_faster,
+    has_values,
+    mm,
+)
 from dsv3_kernels import twins
+from dsv3_kernels.registration import recording
 
 FEW_PAIRS = 32  # Up to here, sorting the pairs by expert costs more than it saves.
 STEP = 8  # For oneDNN, each expert's rows are rounded up to a multiple of this.
@@ -25,6 +35,8 @@ class TorchBackend(Backend):
     route = staticmethod(twins.route)
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        if recording():
+            return F.linear(x, weight)
         if 0 < x.numel() <= 4 * x.shape[-1] and halves_are_faster(x, weight) and not autocasting(x):
             return by_halves(x, weight)
         sink = sink_of(weight)
@@ -37,24 +49,30 @@ class TorchBackend(Backend):
 
     def float_linear(self, x: Tensor, weight: Tensor) -> Tensor:
         with _without_autocast(x):
+            if recording():
+                return super().float_linear(x, weight)
             if torch.is_grad_enabled():
                 return gradients.FloatLinear.apply(x, weight)
             return gradients.float_linear(x, weight)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if recording():
+            return super().rms_norm(x, weight, eps)
         if torch.is_grad_enabled():
             return gradients.RMSNorm.apply(x, weight, eps)
         return gradients.rms_norm(x, weight, eps)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        if recording():
+            return super().swiglu(gate, up)
         if torch.is_grad_enabled():
             return gradients.SwiGLU.apply(gate, up, None)
         return F.silu(gate).mul_(up)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         """Adjacent pairs are complex numbers, so one multiplication turns them."""
-        if not interleaved or torch.compiler.is_compiling():  # A compiler fuses the plain form.
-            return super().rotate(x, cos, sin, interleaved)
+        if not interleaved or torch.compiler.is_compiling() or recording():
+            return super().rotate(x, cos, sin, interleaved)  # A compiler fuses the plain form.
         width, turns = 2 * cos.shape[-1], torch.complex(cos, sin).unsqueeze(2)
         spare = x.shape[-1] - width
         if x.itemsize > 2 and x.is_contiguous() and spare % 2 == x.storage_offset() % 2 == 0:
@@ -71,7 +89,7 @@ class TorchBackend(Backend):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         if torch.compiler.is_compiling() and q.shape[1] != k.shape[1]:
             return attend_after_prefix(q, k, v, scale)
-        if not q.is_cpu or torch.compiler.is_compiling() or autocasting(q):
+        if not q.is_cpu or torch.compiler.is_compiling() or autocasting(q) or recording():
             return super().attend(q, k, v, scale)
         return cpu_attention(q, k, v, scale)
 
@@ -102,6 +120,11 @@ class TorchBackend(Backend):
         down: Tensor,
         pairs: int | None,
     ) -> Tensor:
+        if recording():
+            order = self.sort(experts, gate.shape[0])
+            rows = self.gather(x, order, pairs)
+            hidden = self.swiglu(*[grouped_mm(rows, w.mT, order.offsets) for w in (gate, up)])
+            return self.combine(grouped_mm(hidden, down.mT, order.offsets), order, weights)
         generating = pairs is None and has_values(x) and not torch.is_grad_enabled()
         if generating and 0 < experts.numel() <= FEW_PAIRS:
             return _pair_by_pair(x, weights, experts, gate, up, down)

@@ -14,6 +14,7 @@ from dsv3.torch_private import sdpa_picks_cudnn
 from dsv3_kernels import ops
 from dsv3_kernels.contracts import Sink
 from dsv3_kernels.fp8 import ops as fp8_ops
+from dsv3_kernels.registration import recording
 from dsv3_kernels.routing import route_grad_op
 
 
@@ -39,7 +40,7 @@ class TritonBackend(TorchBackend):
         return ops.attention(q, k, k_rope, v, scale)
 
     def gate(self, x: Tensor, weight: Tensor, bias: Tensor | None, **rule: Any) -> tuple:
-        learning = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        learning = torch.is_grad_enabled() and not (torch.compiler.is_compiling() or recording())
         if learning and x.dtype == weight.dtype and not autocasting(x):
             return _Gate.apply(x, weight, bias, rule, sink_of(weight))
         return super().gate(x, weight, bias, **rule)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from dsv3_kernels.contracts import Sink
+from dsv3_kernels.registration import recording
 
 
 def sink_of(weight: Tensor) -> Sink | None:
-    """None where autograd should take the gradient as usual, as it must in compiled code."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    """None where autograd should take the gradient as usual, as it must in any graph."""
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or recording():
         return None
     return getattr(weight, "grad_sink", None)
 

@@ -1,12 +1,14 @@
 """Matrix products, plain and grouped, each by the fastest routine that torch has for it."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dsv3.torch_private import cpu_multiplies, is_watched, onednn_mm
+from dsv3_kernels.registration import has_tangent, recording
 
 CPU = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
 # The 16-bit types that this CPU has no instructions for. Float32 is several times faster.
@@ -19,7 +21,7 @@ SMALL = 2**20  # With fewer multiplications, a call to oneDNN costs more than it
 
 def has_values(x: Tensor) -> bool:
     """Whether this is an ordinary run on the CPU: not compiled, traced or counted."""
-    return x.is_cpu and not torch.compiler.is_compiling() and not is_watched()
+    return x.is_cpu and not (torch.compiler.is_compiling() or is_watched() or recording())
 
 
 def mm(a: Tensor, b: Tensor) -> Tensor:
@@ -32,6 +34,7 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype in WIDENED:
         return mm(a.float(), b.float()).to(a.dtype)
     large = rows * inner * columns >= SMALL and min(inner, columns) >= FEW
+    large = large and not has_tangent(a, b)
     if large and a.dtype == torch.float32 and ONEDNN_IS_FASTER and torch.backends.mkldnn.enabled:
         return onednn_mm(a, b if b.is_contiguous() or b.T.is_contiguous() else b.contiguous())
     return torch.mm(a, b)
@@ -78,7 +81,8 @@ def grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
 
     `offsets` divides M among the E groups. Rows past its end are not read, and hold garbage.
     """
-    if a.is_cpu or a.dtype != torch.bfloat16:  # torch knows the result's shape in bfloat16 only.
+    # torch knows the result's shape in bfloat16 only.
+    if a.is_cpu or a.dtype != torch.bfloat16 or recording():
         return _opaque_grouped_mm(a, b, offsets)
     return torch_grouped_mm(a, b, offsets)
 
@@ -139,8 +143,19 @@ def _opaque_grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     return out
 
 
+def _grouped_grads(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    """Of [M, K] @ [E, K, N], for recorded graphs."""
+    (a, b, offsets), grad = ctx.saved_tensors, grad.contiguous()
+    if b.ndim == 2:
+        raise RuntimeError("The experts have no second derivative here; use the eager backend.")
+    return grouped_mm(grad, b.mT, offsets), grouped_mm(grad.T, a, offsets).mT, None
+
+
 _opaque_mm.register_fake(torch.mm)
 _opaque_grouped_mm.register_fake(_like_product)
+_opaque_grouped_mm.register_autograd(
+    _grouped_grads, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
 
 
 def _rerouted(dtype: torch.dtype) -> bool:

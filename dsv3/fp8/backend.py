@@ -17,6 +17,7 @@ from dsv3.torch_private import writes_to
 from dsv3_kernels.fp8 import layers
 from dsv3_kernels.fp8.formats import Pair
 from dsv3_kernels.fp8.layers import Weight
+from dsv3_kernels.registration import recording
 
 
 class Fp8Backend(Backend):
@@ -102,12 +103,18 @@ class Fp8Backend(Backend):
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage() is b.untyped_storage() and a.storage_offset() == b.storage_offset()
+    alike = (a.shape, a.stride(), a.storage_offset()) == (b.shape, b.stride(), b.storage_offset())
+    return alike and a.untyped_storage() is b.untyped_storage()
 
 
 def _may_note() -> bool:
     """Under `inference_mode`, a hook's change to a norm's result would go unnoticed."""
-    return not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled())
+    return not (_in_graph() or torch.is_inference_mode_enabled())
+
+
+def _in_graph() -> bool:
+    """A graph would keep noted rows as constants."""
+    return torch.compiler.is_compiling() or recording()
 
 
 def require_fp8(backend: Backend, device: torch.device) -> None:
@@ -122,7 +129,7 @@ def require_fp8(backend: Backend, device: torch.device) -> None:
 
 def rows_of(ops: Any, x: Tensor) -> Pair:
     """x [T, K] in 1×128 tiles."""
-    if not torch.compiler.is_compiling():
+    if not _in_graph():
         view, *rows = getattr(x.untyped_storage(), "fp8_rows", [None])
         if view == _view(x):
             return rows[0], rows[1]
@@ -130,7 +137,7 @@ def rows_of(ops: Any, x: Tensor) -> Pair:
 
 
 def note_rows(x: Tensor, rows: Pair) -> Pair:
-    if not torch.compiler.is_compiling():
+    if not _in_graph():
         vars(x.untyped_storage())["fp8_rows"] = _view(x), *rows
     return rows
 

@@ -9,6 +9,7 @@ expert's output. As in `grouped`, each gradient has its own node, which `_Layer`
     down ──────── DownGrad ────── dy, w·h ─ Junctions ──┘
 
 A weight with a sink has no branch: `_Layer` calls the sink, whichever gradients were asked for.
+A recorded graph would lose these nodes, so it gets the unfused kernels, and no sink is called.
 """
 
 from functools import partial
@@ -17,13 +18,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dsv3_kernels.activation import swiglu_op
 from dsv3_kernels.contracts import Sinks, check_experts
 from dsv3_kernels.gemm.gated import expert_down_grad_op, expert_up_op
 from dsv3_kernels.gemm.product import grouped_mm_op, grouped_mm_pair_op
 from dsv3_kernels.gemm.tiles import GATED_SLICE
 from dsv3_kernels.gemm.weight_grad import weight_grad_add_op, weight_grad_op
 from dsv3_kernels.grouped import WeightGrad, refuse_second_order, slot
-from dsv3_kernels.moving import combine_op, combine_with_sums_op
+from dsv3_kernels.moving import combine_op, combine_with_sums_op, gather_op
+from dsv3_kernels.registration import recording
 from dsv3_kernels.sorting import sort_with_tokens
 from dsv3_kernels.target import cdiv, check_floats
 
@@ -47,6 +50,10 @@ def experts(
     check_floats(x, weights)
     (offsets, pairs, rows), tokens = sort_with_tokens(ids, gate.shape[0])
     tokens, weights = tokens if size is None else tokens[:size], weights.contiguous()
+    if recording():
+        gathered = gather_op(x, pairs, rows, tokens.shape[0])
+        hidden = swiglu_op(*[grouped_mm_op(gathered, w, offsets) for w in (gate, up)])
+        return combine_op(grouped_mm_op(hidden, down, offsets), weights, pairs, rows)
     inputs = x, weights, gate, up, down
     if not (torch.is_grad_enabled() and any([t.requires_grad for t in inputs])):  # noqa: C419
         return _forward(*inputs, offsets, pairs, rows, tokens, keep=False)[0]

@@ -8,6 +8,8 @@ it needs in backward. The node that computes forward only fills the slots.
     x ── InputGrad ──── slot ─┐
                               Product ── y
     w ── WeightGrad ─── slot ─┘
+
+A recorded graph would lose these nodes, so it gets the bare op, whose rule gives both gradients.
 """
 
 from typing import Any
@@ -18,6 +20,7 @@ from torch import Tensor
 from dsv3_kernels.contracts import check_grouped_mm
 from dsv3_kernels.gemm.product import grouped_mm_op
 from dsv3_kernels.gemm.weight_grad import weight_grad_op
+from dsv3_kernels.registration import recording
 from dsv3_kernels.target import check_floats
 
 
@@ -30,7 +33,7 @@ def grouped_mm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
     check_grouped_mm(x, w, offsets)
     check_floats(x, w)
     offsets = offsets.contiguous()
-    if not (torch.is_grad_enabled() and (x.requires_grad or w.requires_grad)):
+    if not (torch.is_grad_enabled() and (x.requires_grad or w.requires_grad)) or recording():
         return grouped_mm_op(x, w, offsets)
     to_x = _InputGrad.apply(x, w.detach(), offsets)
     to_w = WeightGrad.apply(w, x.detach(), offsets, None)
@@ -86,3 +89,16 @@ class _Product(torch.autograd.Function):
         refuse_second_order()
         grad = grad.contiguous()  # sum() sends zero strides, which only the slow tile takes.
         return grad, grad, None, None, None
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple:
+    refuse_second_order()
+    (x, w, offsets), grad = ctx.saved_tensors, grad.contiguous()
+    d_x = grouped_mm_op(grad, w.mT, offsets) if ctx.needs_input_grad[0] else None
+    d_w = weight_grad_op(grad, x, offsets, None, None) if ctx.needs_input_grad[1] else None
+    return d_x, d_w, None
+
+
+grouped_mm_op.register_autograd(
+    _backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)

@@ -14,19 +14,42 @@ from torch._C import (
     DispatchKeySet,
     _any_requires_grad,
     _dispatch_tls_local_include_set,
+    _is_tracing,
 )
 from torch._C._autograd import _profiler_enabled
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.autograd import profiler
+from torch.autograd import forward_ad, profiler
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import Parameter
 from torch.overrides import has_torch_function
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 # A thread begins with these keys. Every dispatch mode, function transform and tracer adds one.
 USUAL_KEYS = DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)
 OTHER_KEYS = ~USUAL_KEYS.raw_repr()
 TENSORS = {Tensor, Parameter}
+
+
+def recording() -> bool:
+    """Whether torch.export, make_fx or jit.trace is recording the operations, to replay them.
+
+    Such a graph may be differentiated and given other inputs, whatever the grad mode is now. It
+    keeps no branch on a value, and no `autograd.Function`'s backward. So it must be made of
+    operations that have their own gradients. torch.compile keeps both, and does not count.
+    """
+    if is_compiling():
+        return torch.compiler._is_exporting_flag  # Older compilers take `is_exporting()` as true.
+    return _is_tracing() or (is_in_torch_dispatch_mode() and get_proxy_mode() is not None)
+
+
+def has_tangent(*values: Any) -> bool:
+    """Whether a forward-mode derivative rides on any. A custom op would drop it in silence."""
+    if is_compiling() or forward_ad._current_level < 0:
+        return False
+    tensors = (value for value in values if isinstance(value, Tensor))
+    return any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
 
 
 class Op:
@@ -48,7 +71,11 @@ class Op:
         self._mutated = [i for i, key in enumerate(hints) if key in mutates]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or kwargs or self._needs_dispatcher(args):
+        if is_compiling():
+            return self._opoverload(*args, **kwargs)
+        if forward_ad._current_level >= 0 and has_tangent(*args, *kwargs.values()):
+            raise ValueError("The Triton kernels have no forward-mode derivative; use backward()")
+        if kwargs or self._needs_dispatcher(args):
             return self._opoverload(*args, **kwargs)
         for i in self._mutated:
             increment_version(args[i])

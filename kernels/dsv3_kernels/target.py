@@ -21,7 +21,6 @@ from typing import Any, TypeVar
 import torch
 import triton
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from dsv3_kernels import interpreter, launcher, tuning
 from dsv3_kernels.contracts import FLOATS
@@ -161,9 +160,6 @@ def check_floats(*tensors: Tensor) -> None:
     for x in tensors:
         if x.dtype not in FLOATS:
             raise ValueError(f"This kernel takes float32, float16 or bfloat16, not {x.dtype}")
-        # A custom op drops the tangent, which torch.func.jvp then reports as zero.
-        if not torch.compiler.is_compiling() and unpack_dual(x).tangent is not None:
-            raise ValueError("The Triton kernels have no forward-mode derivative; use backward()")
 
 
 def dot_precision() -> str:

@@ -5,7 +5,7 @@ passes gradients straight through. `ops` is `dsv3_kernels.fp8.ops` or `dsv3_kern
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from dsv3_kernels.contracts import Order, Sink
 from dsv3_kernels.fp8.formats import Pair
+from dsv3_kernels.registration import has_tangent, recording
 
 
 class Weight(NamedTuple):
@@ -39,8 +40,8 @@ class Mover(NamedTuple):
 
 def linear(ops: Any, x: Tensor, rows: Pair, w: Weight) -> Tensor:
     """x [T, K], whose FP8 `rows` are given, times w.T."""
-    if not torch.is_grad_enabled():
-        return ops.mm(*rows, w.values, w.scales, None, None, x.dtype)
+    if _skips_autograd():
+        return _linear(ops, x, rows, w)
     return _Linear.apply(x, w.source, ops, rows, w)
 
 
@@ -55,9 +56,14 @@ def experts(
 ) -> Tensor:
     """As `dsv3_kernels.ops.experts`, for pairs that have been sorted."""
     arguments = ops, mover, mover.rows_of(x), order, size, stacks
-    if not torch.is_grad_enabled():
+    if _skips_autograd():
         return _experts(x, weights, *arguments, keep=False)[0]
     return _Experts.apply(x, weights, *(w.source for w in stacks), *arguments)
+
+
+def _skips_autograd() -> bool:
+    """Strict export would put a function's forward under `no_grad`, and so hide `_recorded`."""
+    return not torch.is_grad_enabled() or (torch.compiler.is_compiling() and recording())
 
 
 def _turned(ops: Any, values: Tensor | None, scales: Tensor | None, source: Any) -> Pair:
@@ -74,13 +80,40 @@ def _weight_grad(
     return None
 
 
+@torch.library.custom_op("dsv3::fp8_result", mutates_args=())
+def _recorded(y: Tensor, inputs: list[Tensor]) -> Tensor:
+    """y, tied to the inputs that were rounded for it, so that backward can't pass them over."""
+    return y.clone()
+
+
+def _refuse(ctx: Any, grad: Tensor) -> NoReturn:
+    raise RuntimeError(
+        "A graph from torch.export, make_fx or jit.trace has no gradient through FP8 layers. "
+        "Train the model itself, with or without torch.compile, or trace it without FP8."
+    )
+
+
+_recorded.register_fake(lambda y, _: torch.empty_like(y))
+_recorded.register_autograd(_refuse)
+
+
+def _result(y: Tensor, *inputs: Tensor | None) -> Tensor:
+    if has_tangent(*inputs):
+        raise ValueError("FP8 layers have no forward-mode derivative; use backward()")
+    return _recorded(y, [t for t in inputs if t is not None]) if recording() else y
+
+
+def _linear(ops: Any, x: Tensor, rows: Pair, w: Weight) -> Tensor:
+    return _result(ops.mm(*rows, w.values, w.scales, None, None, x.dtype), x, w.source)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, source: Any, ops: Any, rows: Pair, w: Weight) -> Tensor:
         learns = source is not None and source.requires_grad
         ctx.save_for_backward(*(rows if learns else (None, None)), *w.kept())
         ctx.ops, ctx.sink = ops, w.sink
-        return ops.mm(*rows, w.values, w.scales, None, None, x.dtype)
+        return _linear(ops, x, rows, w)
 
     @staticmethod
     @once_differentiable
@@ -119,7 +152,8 @@ def _experts(
     hidden, scales, kept, kept_scales = ops.gated(g, u, factors, keep)
     del g, u
     y = ops.mm(hidden, scales, down.values, down.scales, order.offsets, None, x.dtype)
-    return mover.combine(y, order), tokens, factors, kept, kept_scales
+    y = _result(mover.combine(y, order), x, weights, gate.source, up.source, down.source)
+    return y, tokens, factors, kept, kept_scales
 
 
 class _Experts(torch.autograd.Function):

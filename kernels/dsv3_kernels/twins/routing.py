@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dsv3_kernels.contracts import check_route
+from dsv3_kernels.registration import recording
 from dsv3_kernels.twins.pointwise import widen
 
 
@@ -30,7 +31,7 @@ def route(
         groups = merit.unflatten(1, (n_group, -1))
         best = 1 if group_score == "max" else min(2, groups.shape[2])
         kept = _best(groups.topk(best).values.sum(-1), topk_group)
-        dropped = groups.new_ones(groups.shape[:2], dtype=torch.bool).scatter(1, kept, False)
+        dropped = groups.new_ones(groups.shape[:2], dtype=torch.bool).scatter(1, kept, 0)
         merit = groups.masked_fill(dropped[..., None], -inf).flatten(1)
     experts = _best(merit, top_k)
     weights = scores.gather(1, experts)
@@ -42,7 +43,7 @@ def route(
 def _best(merit: Tensor, count: int) -> Tensor:
     """Unlike topk, gives a tie to the lower index. NaN comes first, so that it shows."""
     merit = merit.nan_to_num(inf, inf, -inf)
-    if merit.dtype == torch.float32 and merit.numel() > 1024:
+    if merit.dtype == torch.float32 and not recording() and merit.numel() > 1024:
         # Faster than sorting: a float's bits as an ordered integer, with the index below them.
         bits = (merit + 0).view(torch.int32).long()  # Adding 0 turns -0 into 0.
         index = torch.arange(merit.shape[1], device=merit.device)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dsv3_kernels.contracts import Order
+from dsv3_kernels.registration import recording
 from dsv3_kernels.twins.pointwise import widen
 
 
@@ -24,11 +25,16 @@ def sort(ids: Tensor, groups: int) -> Order:
 
 def gather(x: Tensor, order: Order, size: int | None = None) -> Tensor:
     """x [T, D] -> each row's token [size or T * K, D]. The rows of skipped pairs are zero."""
-    return _Gather.apply(x, order.pairs[:size], order.rows)
+    return (_spread if recording() else _Gather.apply)(x, order.pairs[:size], order.rows)
 
 
 def combine(rows: Tensor, order: Order, weights: Tensor | None = None) -> Tensor:
     """Sum each token's rows, times its weights [T, K], in float32 -> [T, D]."""
+    if recording():
+        kept = (order.rows >= 0) & (order.rows < rows.shape[0])
+        terms = widen(F.pad(rows, (0, 0, 0, 1))[order.rows.where(kept, -1)])
+        terms = terms if weights is None else terms * weights.where(kept, 0)[..., None]
+        return terms.sum(1).to(rows.dtype)
     return _Combine.apply(rows, weights, order.pairs[: rows.shape[0]], order.rows)
 
 
