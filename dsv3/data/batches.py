@@ -10,13 +10,14 @@ from torch import Tensor
 
 from dsv3.data.corpus import default_text
 from dsv3.data.token_cache import Tokens, tokenise
-from dsv3.data.token_files import id_range, is_token_file, open_token_file
+from dsv3.data.token_files import AS_STREAM, id_range, is_token_file, open_token_file
 from dsv3.data.tokenizer import Tokenizer
 from dsv3.errors import UsageError
 from dsv3.files import file_error, path_suggestion, printable, user_path
 
 HELD_OUT_ONE_IN = 20
 MAX_HELD_OUT = 1024
+LONG_ROW = 1025  # Ready-made rows that are longer than this, and than their number, get a warning.
 
 Row = tuple[np.ndarray, int]  # At most seq_len + 1 ids, and how many at the start are not scored.
 
@@ -142,7 +143,16 @@ def ready_made_length(path: Path | None) -> int | None:
     if path is None or not is_token_file(path := _existing(path)):
         return None
     ids = open_token_file(path)
-    return ids.shape[1] - 1 if ids.ndim == 2 else None
+    if ids.ndim == 1:
+        return None
+    rows, width = ids.shape
+    if rows == 1 or width == 2 or width > max(rows, LONG_ROW):
+        message = (
+            f"{path}: its shape is {[rows, width]}, so it is read as {rows:,} ready-made "
+            f"sequence{'s' * (rows > 1)}, with --seq-len {width - 1}. {AS_STREAM}"
+        )
+        warnings.warn(printable(message), stacklevel=2)
+    return width - 1
 
 
 def load_data(
@@ -223,8 +233,8 @@ def _token_rows(path: Path, seq_len: int, vocab_size: int) -> Windows | ReadyMad
     if ids.ndim == 2 and ids.shape[1] != seq_len + 1:
         raise file_error(
             path,
-            f"its rows of {ids.shape[1]} tokens are sequences for --seq-len {ids.shape[1] - 1}, "
-            f"not {seq_len}. Use that length, or save the ids as one stream.",
+            f"its shape is {list(ids.shape)}, so its rows are sequences for --seq-len "
+            f"{ids.shape[1] - 1}, not {seq_len}. Use that length. {AS_STREAM}",
         )
     low, high = id_range(path, ids)
     if low < 0 or high >= vocab_size:

@@ -3,6 +3,9 @@
 import re
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,22 +13,21 @@ from dsv3.errors import suggestion
 from dsv3.files import brief, file_error, parse_json, printable, read_text, text_chunks, text_lines
 
 PASSAGE_CHARACTERS = 2**16
+OVERLAP_CHARACTERS = 2**9
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (".txt", ".text", ".md", ".rst", *_JSON_SUFFIXES)
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 _RECORD = re.compile(r'\s*\{.{0,1000}"(text|prompt|completion)"\s*:')
-# Where a text can be cut without changing its tokens, best first: before the space between two
-# words; before the mark that ends a clause, for Chinese has no spaces; before a line.
-_CUTS = tuple(
-    re.compile(f".*{cut}", re.DOTALL) for cut in (r"\w(?= \w)", r"[^\W_](?=[,，、。])", r"\n(?=\S)")
-)
+# What `dsv3 train` writes into a run's folder.
+_RUN_LOGS = ("metrics.jsonl", "expert_load.jsonl")
+_RUN_PARTS = re.compile(r"command\.sh|checkpoints|model|profile|tensorboard|earlier-\d+")
 
 
 class Passage(NamedTuple):
     """A document, or a part of a long one."""
 
     text: str
-    first: bool
+    overlap: int  # How many characters at its start repeat the passage before. 0 in the first.
     last: bool
 
 
@@ -55,16 +57,24 @@ def data_files(path: Path) -> list[Path]:
     if not path.is_dir():
         raise file_error(path, "this is a pipe or a device. Save the data to a file first.")
     found, skipped = [], []
+    is_run, is_model = cache(_is_run), cache(_is_model)
     for file in sorted(path.rglob("*")):
         parts = file.relative_to(path).parts
         if (file.is_dir() and not file.is_symlink()) or any(p.startswith(".") for p in parts):
             continue
+        folders = [path.joinpath(*parts[:depth]) for depth in range(len(parts))]
+        own = (name in _RUN_LOGS or _RUN_PARTS.fullmatch(name) for name in parts)
+        if any(written and is_run(folder) for written, folder in zip(own, folders, strict=True)):
+            continue
         wanted = _suffix(file) in _SUFFIXES and file.stem.lower() not in _ABOUT_THE_DATA
-        if wanted and file.is_file():
+        if wanted and file.is_file() and not any(is_run(f) or is_model(f) for f in folders[1:]):
             found.append(file)
         else:
             skipped.append("/".join(parts))
-    rule = f"A folder's data files end in {', '.join(_SUFFIXES)}, with or without .gz."
+    rule = (
+        f"A folder's data files end in {', '.join(_SUFFIXES)}, with or without .gz, and lie "
+        "outside the folders of runs and models."
+    )
     if not found:
         raise file_error(path, f"no data here. {rule} Name any other file directly.")
     if skipped:
@@ -88,6 +98,22 @@ def read_records(path: Path) -> Iterator[Passage | Example]:
             yield from _passages(iter([parsed]))
 
 
+def _is_run(folder: Path) -> bool:
+    """Whether it has a run's checkpoints or logs. A user's data may bear the same names."""
+    for log in filter(Path.is_file, (folder / name for name in _RUN_LOGS)):
+        with suppress(OSError), log.open(errors="replace") as file:
+            line = file.readline(1000)  # It is empty where a run has just started over.
+            if '{"step": '.startswith(line[:9]) and not _RECORD.match(line):
+                return True
+    return any(folder.glob("checkpoints/step-*/SHA256SUMS"))
+
+
+def _is_model(folder: Path) -> bool:
+    """Whether it is a saved model, or one of a run's checkpoints."""
+    weights = chain(folder.glob("*.safetensors"), folder.glob("*.distcp"))
+    return (folder / "config.json").is_file() and any(weights)
+
+
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
@@ -97,19 +123,16 @@ def _head(path: Path) -> str:
 
 
 def _passages(chunks: Iterator[str]) -> Iterator[Passage]:
-    """Splits one document into passages, so that tokenising it takes bounded memory."""
-    text, first = "", True
+    """Splits one document into passages that overlap, so that tokenising takes bounded memory."""
+    text, overlap = "", 0
     for chunk in chunks:
         text, start = text + chunk, 0
         while len(text) - start > PASSAGE_CHARACTERS:
-            end = start + PASSAGE_CHARACTERS
-            matches = (cut.match(text, end - 1024, end) for cut in _CUTS)
-            end = next((match.end() for match in matches if match), end)
-            yield Passage(text[start:end], first, last=False)
-            start, first = end, False
+            yield Passage(text[start : start + PASSAGE_CHARACTERS], overlap, last=False)
+            start, overlap = start + PASSAGE_CHARACTERS - OVERLAP_CHARACTERS, OVERLAP_CHARACTERS
         text = text[start:]
-    if text.strip() or not first:
-        yield Passage(text, first, last=True)
+    if text.strip() or overlap:
+        yield Passage(text, overlap, last=True)
 
 
 def _json_records(path: Path) -> Iterator[tuple[str, Any]]:

@@ -7,6 +7,7 @@ import numpy as np
 from dsv3.data.token_cache import cached
 from dsv3.files import file_error, refuse_lfs_pointer
 
+AS_STREAM = "If the ids are one stream, save them flat: `numpy.save(path, ids.reshape(-1))`."
 _SCAN_ELEMENTS = 2**22
 _REMEMBER_ABOVE_BYTES = 2**28  # A larger file is scanned once, not by every rank of every run.
 
@@ -35,7 +36,9 @@ def open_token_file(path: Path) -> np.memmap:
         raise file_error(
             path,
             f"its shape is {list(ids.shape)}. Token ids are a stream [tokens] or ready-made "
-            "sequences [rows, seq_len + 1], of at least two tokens.",
+            "sequences [rows, seq_len + 1], of at least two tokens."
+            + f" {AS_STREAM}"
+            * (ids.size > 1),
         )
     return ids
 

@@ -39,14 +39,23 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. A character that is cut short comes out as U+FFFD."""
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of a prompt: the start token, if there is one, and then the text."""
+    def encode(self, text: str, start: bool = True) -> list[int]:
+        """The ids of a prompt: the start token, if there is one and `start`, and then the text."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise UsageError("the text holds bytes that are not UTF-8. Convert it first.") from None
         ids = self.encode_plain([text])[0].tolist()
-        return self.opening(ids) + ids
+        return self.opening(ids) + ids if start else ids
+
+    def prompt_length(self, prompt: str, text: str, alone: np.ndarray, ids: np.ndarray) -> int:
+        """How many of `ids`, those of `text`, lie wholly in its `prompt`, whose own are `alone`."""
+        return common_length(alone, ids)
+
+    def decode_after(self, before: Sequence[int], ids: Sequence[int]) -> str:
+        """The text that `ids` add to `before`. Decoded alone, they may lose their first space."""
+        known, whole = self.decode(before), self.decode([*before, *ids])
+        return whole[len(known) :] if whole.startswith(known) else self.decode(ids)
 
     def opening(self, ids: Sequence[int] | np.ndarray) -> list[int]:
         """The BOS token to put before `ids`, unless a chat template has already put it there."""
@@ -117,10 +126,24 @@ class JsonTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return self.engine.decode([int(token) for token in ids])
 
+    def prompt_length(self, prompt: str, text: str, alone: np.ndarray, ids: np.ndarray) -> int:
+        length = common_length(alone, ids)
+        if length < len(alone):  # What follows the prompt has changed its last tokens.
+            spans = self.engine.encode(text, add_special_tokens=False).offsets
+            length += sum(end <= len(prompt) for _, end in spans[length:])
+        return length
+
     def _special(self, role: str) -> int | None:
         token = self.settings.get(role)
         token = token.get("content") if isinstance(token, dict) else token
         return self.engine.token_to_id(token) if isinstance(token, str) else None
+
+
+def common_length(a: np.ndarray, b: np.ndarray) -> int:
+    """How many ids at the start of the two are the same."""
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(a[:length] != b[:length])
+    return int(differences[0]) if len(differences) else length
 
 
 def load_tokenizer(source: str | Path) -> Tokenizer:

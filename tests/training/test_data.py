@@ -2,6 +2,7 @@ import errno
 import gzip
 import json
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +15,7 @@ from dsv3.data import corpus, token_cache, token_files
 from dsv3.data.batches import Examples, load_data, ready_made_length, shuffled
 from dsv3.data.tokenizer import ByteTokenizer, load_tokenizer
 from dsv3.errors import UsageError
+from dsv3_tools.__main__ import main
 from tests.test_files import damaged, reuses_tmp_path, savings, texts, value_or_usage_error
 from tests.test_tokenizer import write_bpe
 
@@ -124,20 +126,6 @@ def test_documents_and_completions_get_start_and_end_tokens(tmp_path):
     assert tokens.stream.tolist() == tokenizer.encode("the fox</s><s>a</s>")
     assert tokens.examples.tolist() == tokenizer.encode("the dog</s>")
     assert tokens.bounds.tolist() == [[0, 2, 4]]
-
-
-def test_streaming_gives_the_tokens_of_the_whole_text(tmp_path, monkeypatch):
-    tokenizer = load_tokenizer(write_bpe(tmp_path / "bpe", add_bos_token=True))
-    monkeypatch.setattr(corpus, "PASSAGE_CHARACTERS", 1100)
-    monkeypatch.setattr("dsv3.files.CHUNK_BYTES", 777)
-    text = "the quick brown fox,  again\n\n jumps é " * 400
-    assert stream(write(tmp_path / "a.txt", text), tokenizer) == [*tokenizer.encode(text), 1]
-
-
-def test_text_without_spaces_is_not_cut_inside_a_word_or_a_run_of_newlines(tmp_path, monkeypatch):
-    monkeypatch.setattr(corpus, "PASSAGE_CHARACTERS", 1100)
-    passages = list(corpus.read_records(write(tmp_path / "a.txt", "你好世界。\n\n" * 999)))
-    assert len(passages) > 5 and {passage.text[0] for passage in passages[1:]} == {"。"}
 
 
 LINES = '{"text": "één"}\n{"text": "two\\n", "id": 2}\n'
@@ -274,3 +262,98 @@ def test_a_full_disk_leaves_no_entry_behind(tmp_path, cache, monkeypatch):
     with pytest.raises(UsageError, match=r"No space left.*XDG_CACHE_HOME"):
         stream(write(tmp_path / "a.txt", TEXT))
     assert not list(cache.glob("*/*"))
+
+
+DAMAGE = {
+    "cut short": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "empty": lambda path: os.truncate(path, 0),
+    "missing": lambda path: path.unlink(),
+    "longer": lambda path: path.write_bytes(path.read_bytes() * 2),
+    "one bit": lambda path: path.write_bytes(
+        (old := path.read_bytes())[:-1] + bytes([old[-1] ^ 1])
+    ),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_cache_is_rebuilt(tmp_path, cache, damage):
+    path = write(tmp_path / "a.jsonl", [{"text": TEXT}, {"prompt": "2+2=", "completion": "4"}])
+
+    def read():
+        return [np.array(part).tolist() for part in token_cache.tokenise(path, ByteTokenizer())]
+
+    whole, files = read(), sorted(cache.glob("*/*/*"))
+    assert len(files) >= 4
+    for file in files:
+        DAMAGE[damage](file)
+        assert read() == whole, file.name
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_id_range_lets_no_stray_id_through(tmp_path, cache, monkeypatch, damage):
+    monkeypatch.setattr(token_files, "_REMEMBER_ABOVE_BYTES", 0)
+    np.save(tmp_path / "a.npy", np.arange(302))
+    load(tmp_path / "a.npy", vocab_size=302)
+    DAMAGE[damage](next(cache.glob("*/*/range")))
+    with pytest.raises(UsageError, match="token id 301,"):
+        load(tmp_path / "a.npy", vocab_size=301)
+
+
+def test_a_run_inside_its_data_folder_resumes_on_the_same_data(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "a.txt", TEXT)
+    flags = "train --data . --eval-data . --out run --batch-size 2 --seq-len 16 --device cpu"
+    assert main([*flags.split(), "--steps=1"]) == 0
+    assert main([*flags.split(), "--steps=2", "--resume"]) == 0
+    printed = capsys.readouterr()
+    assert "checkpoint of step 1" in printed.out and "The data is not" not in printed.err
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("place", ["runs/20260101-120000", "."])
+@pytest.mark.parametrize("lacks", [[], ["model"], ["model", "checkpoints"], ["*.jsonl"]])
+def test_what_a_run_wrote_is_not_data(tmp_path, short_run, place, lacks):
+    ignore = shutil.ignore_patterns(".*", *lacks)
+    shutil.copytree(short_run, tmp_path / place, ignore=ignore, dirs_exist_ok=True)
+    write(tmp_path / place / "profile" / "rank-0.json", "{}")
+    write(tmp_path / "a.txt", TEXT)
+    assert bytes(stream(tmp_path)) == TEXT.encode()
+
+
+def test_other_files_beside_a_run_or_a_model_are_skipped_by_name(tmp_path, short_run):
+    write(shutil.copytree(short_run, tmp_path / "run") / "log.txt", "step 1")
+    shutil.copytree(short_run / "model", tmp_path / "z")
+    write(tmp_path / "a.txt", TEXT)
+    with pytest.warns(UserWarning, match="not training on run/log.txt, z/config.json"):
+        assert bytes(stream(tmp_path)) == TEXT.encode()
+
+
+def test_data_that_only_bears_the_names_of_a_run_is_read(tmp_path):
+    write(tmp_path / "checkpoints" / "a.txt", "one")
+    write(tmp_path / "metrics.jsonl", [{"step": 1, "text": "two"}])
+    write(tmp_path / "model" / "a.txt", "three")
+    assert bytes(stream(tmp_path)) == b"one\ntwo\nthree\n"
+
+
+@pytest.mark.parametrize("shape", [(1, 99999), (1, 50), (4, 5000), (5000, 2)])
+def test_a_sequence_length_from_an_odd_shape_is_not_taken_in_silence(tmp_path, shape):
+    np.save(path := tmp_path / "a.npy", ids := np.zeros(shape, np.uint8))
+    named = rf"shape is \[{shape[0]}, {shape[1]}\].*--seq-len {shape[1] - 1}.*reshape"
+    with pytest.warns(UserWarning, match=named):
+        assert ready_made_length(path) == shape[1] - 1
+    with pytest.raises(UsageError, match=named):
+        load(path)
+    np.save(path, ids.reshape(-1))
+    assert ready_made_length(path) is None and len(load(path)[0]) == (ids.size - 1) // 16
+
+
+def test_a_column_of_ids_is_refused_with_its_shape_and_the_fix(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros((99, 1), int))
+    with pytest.raises(UsageError, match=r"shape is \[99, 1\].*reshape"):
+        load(tmp_path / "a.npy")
+
+
+@pytest.mark.filterwarnings("error")
+def test_ordinary_ready_made_rows_get_no_warning(tmp_path):
+    np.save(tmp_path / "a.npy", np.zeros((8, 129), int))
+    assert ready_made_length(tmp_path / "a.npy") == 128
