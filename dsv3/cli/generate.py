@@ -69,23 +69,21 @@ def run(args: Namespace) -> int:
 
     check_supported(setup.config, setup.layout, args.speculate)
     tokenizer = _tokenizer(args, setup)
-    encoded = [_encode(prompt, args, setup, tokenizer) for prompt in args.prompts]
-    prompts = checked_prompts(encoded, setup.config, args.max_new_tokens)
+    prompts = checked_prompts(_encode(args, setup, tokenizer), setup.config, args.max_new_tokens)
     options = _options(args, setup, tokenizer)
     model = setup.model()
     fresh = " (fresh weights)" * (not setup.folder)
     say(f"Generating from {args.model}{fresh} with {setup.describe(model)}", aside=True)
 
-    def printer(prompt: list[int]) -> _Printer:
-        return _Printer(tokenizer, [] if args.chat else prompt, speaks() and not args.json)
-
-    first, started = printer(prompts[0]), time.perf_counter()
+    continued = [[] if args.chat else prompt for prompt in prompts]  # A reply stands alone.
+    printing = speaks() and not args.json
+    first, started = _Printer(tokenizer, continued[0], printing), time.perf_counter()
     results = _complete_all(model, prompts, options, args.seed, first)
     seconds = time.perf_counter() - started
     first.finish()
-    for prompt, result in zip(prompts[1:], results[1:], strict=True):
-        printer(prompt).finish(result.tokens)
-    _report(args, results, tokenizer, seconds)
+    for prompt, result in zip(continued[1:], results[1:], strict=True):
+        _Printer(tokenizer, prompt, printing).finish(result.tokens)
+    _report(args, continued, results, tokenizer, seconds)
     return 0
 
 
@@ -125,28 +123,26 @@ def _tokenizer(args: Namespace, setup: Setup) -> "Tokenizer | None":
         return None
 
 
-def _encode(
-    prompt: str | Path | list[int], args: Namespace, setup: Setup, tokenizer: "Tokenizer | None"
-) -> list[int]:
-    from dsv3.generation.chat import render_chat
+def _encode(args: Namespace, setup: Setup, tokenizer: "Tokenizer | None") -> list[list[int]]:
+    from dsv3.generation.chat import render_chats
 
-    if isinstance(prompt, list):
-        return prompt
+    if all(isinstance(prompt, list) for prompt in args.prompts):
+        return args.prompts
     if tokenizer is None:
         raise UsageError(
             f"{printable(setup.folder)} has no tokenizer.json. Name one with --tokenizer "
             "(or `--tokenizer bytes`), or give --prompt-ids."
         )
-    text = read_text(prompt) if isinstance(prompt, Path) else prompt
+    texts = [read_text(prompt) if isinstance(prompt, Path) else prompt for prompt in args.prompts]
     if not args.chat:
-        return tokenizer.encode(text)
+        return [text if isinstance(text, list) else tokenizer.encode(text) for text in texts]
     if not setup.folder:
         raise UsageError("--chat needs a --model folder that has a chat template.")
-    turns = ("system", args.system), ("user", text)
-    messages = [{"role": role, "content": said} for role, said in turns if said is not None]
-    text = render_chat(setup.folder, messages)
-    ids, own = tokenizer.encode(text), len(tokenizer.encode_plain([text])[0])
-    return ids[len(ids) - own :]  # Only the template says whether a start token comes first.
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    chats = [[*system, {"role": "user", "content": text}] for text in texts]
+    texts = render_chats(setup.folder, chats, setup.config.max_position_embeddings)
+    # Only the template says whether a start token comes first.
+    return [tokenizer.encode(text, start=False) for text in texts]
 
 
 def _options(args: Namespace, setup: Setup, tokenizer: "Tokenizer | None") -> "Options":
@@ -214,17 +210,21 @@ class _Printer:
 
 
 def _report(
-    args: Namespace, results: list["Completion"], tokenizer: "Tokenizer | None", seconds: float
+    args: Namespace,
+    prompts: list[list[int]],
+    results: list["Completion"],
+    tokenizer: "Tokenizer | None",
+    seconds: float,
 ) -> None:
     count = sum(len(result.tokens) for result in results)
     summary = f"{count} new tokens in {seconds:.2f} s, the prompts' time included."
     rows = [
         {
             "token_ids": r.tokens,
-            "text": tokenizer and tokenizer.decode(r.tokens),
+            "text": tokenizer and tokenizer.decode_after(prompt, r.tokens),
             "finish": r.finish,
         }
-        for r in results
+        for prompt, r in zip(prompts, results, strict=True)
     ]
     document: dict[str, Any] = {"results": rows, "seconds": seconds}
     if args.speculate:

@@ -1,23 +1,27 @@
-"""A folder's chat template. It is a stranger's program, so it runs in jinja's sandbox."""
+"""A folder's chat template. It is a stranger's program, so `chat_sandbox` runs it."""
 
 import json
-import re
+import signal
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from dsv3.data.tokenizer import optional_object, tokenizer_settings
 from dsv3.errors import require
 from dsv3.files import file_error, read_text
+from dsv3.generation import chat_sandbox
 
-MAX_GROWTH = 2**20  # Characters that a template may add to the messages.
-# These tags mark the assistant's text for training, and change nothing in it.
-_MARKS = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+Messages = Sequence[Mapping[str, str]]
 
 
-def render_chat(folder: Path, messages: Sequence[Mapping[str, str]]) -> str:
-    """The text that asks for the assistant's reply to `messages`, start token and all."""
+def render_chats(folder: Path, chats: Sequence[Messages], positions: int) -> list[str]:
+    """For each chat, the text that asks for the assistant's reply, start token and all.
+
+    How much the template may add to the messages follows from the model's `positions`.
+    """
+    growth = min(max(8 * positions, 2**16), 2**20)  # In characters.
     settings = tokenizer_settings(folder)
     path, source = _template(folder, settings)
     special = {
@@ -25,18 +29,20 @@ def render_chat(folder: Path, messages: Sequence[Mapping[str, str]]) -> str:
         for name, value in settings.items()
         if name.endswith("_token") and isinstance(value, str | dict)
     }
-    source = _MARKS.sub(lambda mark: mark[1] + ("endif" if mark[2] else "if true"), source)
-    sandbox, text = _sandbox(), ""
-    limit = MAX_GROWTH + sum(len(message["content"]) for message in messages)
-    try:
-        given = {"messages": messages, "add_generation_prompt": True, **special}
-        for piece in sandbox.from_string(source).generate(given, tools=None, documents=None):
-            if len(text := text + piece) > limit:
-                _refuse(f"it writes more than {limit:,} characters")
-    except Exception as error:  # A template can raise anything.
-        cause = f"the chat template failed ({error}). Write the prompt out, without --chat."
-        raise file_error(path, cause) from None
-    return text
+    require("jinja2.sandbox", "hub", "A chat template")
+    done = subprocess.run(
+        [sys.executable, "-P", chat_sandbox.__file__],
+        input=json.dumps([source, special, chats, growth]).encode(),
+        capture_output=True,
+        check=False,
+    )
+    if done.returncode == 0:
+        return json.loads(done.stdout)
+    cause = done.stderr.decode(errors="replace").strip() or f"exit status {done.returncode}"
+    if done.returncode == -signal.SIGPROF:
+        cause = f"it runs for more than {chat_sandbox.MAX_SECONDS} s"
+    fix = "Write the prompt out, without --chat."
+    raise file_error(path, f"the chat template failed ({cause}). {fix}")
 
 
 def _template(folder: Path, settings: Mapping[str, Any]) -> tuple[Path, str]:
@@ -56,18 +62,3 @@ def _template(folder: Path, settings: Mapping[str, Any]) -> tuple[Path, str]:
             "Leave out --chat to continue the prompt as it is.",
         )
     return path, source
-
-
-def _sandbox() -> Any:
-    """With the options and the helpers that transformers gives its templates."""
-    sandbox = require("jinja2.sandbox", "hub", "A chat template").ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
-    sandbox.globals["raise_exception"] = _refuse
-    sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    return sandbox
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)

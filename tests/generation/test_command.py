@@ -11,7 +11,7 @@ from dsv3.cli import generate as command
 from dsv3.cli.main import RANK_COMMANDS, Parser, main
 from dsv3.data.tokenizer import ByteTokenizer, load_tokenizer
 from dsv3.errors import UsageError
-from dsv3.generation.chat import render_chat
+from dsv3.generation.chat import render_chats
 from dsv3.generation.streaming import TextStream
 from tests.generation.models import PROMPTS, lists, small_model, uncached
 from tests.ranks import run, torchrun
@@ -93,6 +93,16 @@ def test_streamed_pieces_add_up_to_the_whole_text(data):
     assert "".join(map(stream.add, data)) + stream.flush() == data.decode(errors="replace")
 
 
+def test_json_keeps_the_space_that_starts_a_continuation(call, folder):
+    from tokenizers import Tokenizer, decoders, models
+
+    engine = Tokenizer(models.WordLevel({f"▁w{n}": n for n in range(256)}, unk_token="▁w0"))
+    engine.decoder = decoders.Metaspace()
+    engine.save(str(folder / "tokenizer.json"))
+    (result,) = call("--model", folder, "--prompt-ids=7", "--json")["results"]
+    assert result["text"] == "".join(f" w{n}" for n in result["token_ids"])
+
+
 def test_streaming_keeps_the_spaces_that_a_tokenizer_drops_at_the_start(tmp_path):
     from tokenizers import Tokenizer, decoders, models
 
@@ -117,7 +127,7 @@ def test_chat_prompts_are_those_of_transformers(call, model, folder, place):
     messages = [{"role": "system", "content": "é<"}, {"role": "user", "content": "{{ 6 * 7 }}"}]
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     text = theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    assert render_chat(folder, messages) == text and "{{ 6 * 7 }}" in text
+    assert render_chats(folder, [messages], 64) == [text] and "{{ 6 * 7 }}" in text
     out = call("--model", folder, "--chat", "--system=é<", "--prompt={{ 6 * 7 }}", "--json")
     assert out["results"][0]["token_ids"] == uncached(model, text.encode(), 6)[-6:]
 
@@ -136,14 +146,43 @@ def test_chat_prompts_are_those_of_transformers(call, model, folder, place):
 def test_a_bad_template_is_a_clear_error(tmp_path, template, message):
     (tmp_path / "chat_template.jinja").write_text(template)
     with pytest.raises(UsageError, match=message):
-        render_chat(tmp_path, TURN)
+        render_chats(tmp_path, [TURN], 64)
+
+
+LOOPS = "{%% for i in range(100000) %%}{%% for j in range(100000) %%}%s{%% endfor %%}{%% endfor %%}"
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (LOOPS % "", "runs for more than"),
+        (LOOPS % "x", "writes more than"),
+        ("{{ 9 ** (9 ** 9) }}", "runs for more than"),
+        ("{{ 'x' * 10 ** 6 }}", "writes more than"),
+        ("{% set unused = 'x' * 10 ** 10 %}", "of memory"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+    ],
+)
+def test_a_runaway_template_is_refused(call, folder, template, message):
+    (folder / "chat_template.jinja").write_text(template)
+    error = call("--model", folder, "--prompt=a", "--chat", status=2).err
+    assert message in error and "without --chat" in error
+    assert call("--model", folder, "--prompt=a").out.startswith("a")
+
+
+def test_each_chat_gets_its_own_prompt_in_order(call, model, folder):
+    (folder / "chat_template.jinja").write_text("<{{ messages[0].content }}>")
+    results = call("--model", folder, "--chat", "--prompt=é", "--prompt=b", "--json")["results"]
+    wanted = [uncached(model, text.encode(), 6)[-6:] for text in ("<é>", "<b>")]
+    assert [result["token_ids"] for result in results] == wanted
 
 
 def test_a_missing_jinja_names_the_extra(tmp_path, monkeypatch):
     (tmp_path / "chat_template.jinja").write_text("x")
     monkeypatch.setitem(sys.modules, "jinja2.sandbox", None)
     with pytest.raises(UsageError, match=r"dsv3\[hub\]"):
-        render_chat(tmp_path, TURN)
+        render_chats(tmp_path, [TURN], 64)
 
 
 @pytest.mark.parametrize(
