@@ -11,8 +11,11 @@ from typing import TYPE_CHECKING, Any
 from dsv3.cli import flags
 from dsv3.cli.output import print_json, say, speaks
 from dsv3.cli.setup import Setup, set_up
+from dsv3.config import Config
+from dsv3.config.presets import PRESETS
 from dsv3.errors import UsageError
 from dsv3.files import brief, printable, read_text
+from dsv3.hub import locate
 
 if TYPE_CHECKING:
     from dsv3.data.tokenizer import Tokenizer
@@ -63,13 +66,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     _check_flags(args)
+    given = [read_text(prompt) if isinstance(prompt, Path) else prompt for prompt in args.prompts]
+    given = _in_template(given, args) if args.chat else given  # Before torch's slow import.
     setup = set_up(args)
     from dsv3.generation.api import checked_prompts
     from dsv3.generation.batch import check_supported
 
     check_supported(setup.config, setup.layout, args.speculate)
     tokenizer = _tokenizer(args, setup)
-    prompts = checked_prompts(_encode(args, setup, tokenizer), setup.config, args.max_new_tokens)
+    encoded = [_encode(prompt, args, setup, tokenizer) for prompt in given]
+    prompts = checked_prompts(encoded, setup.config, args.max_new_tokens)
     options = _options(args, setup, tokenizer)
     model = setup.model()
     fresh = " (fresh weights)" * (not setup.folder)
@@ -123,26 +129,33 @@ def _tokenizer(args: Namespace, setup: Setup) -> "Tokenizer | None":
         return None
 
 
-def _encode(args: Namespace, setup: Setup, tokenizer: "Tokenizer | None") -> list[list[int]]:
+def _in_template(texts: list[str], args: Namespace) -> list[str]:
+    from dsv3.data.tokenizer import TOKENIZER_FILES
     from dsv3.generation.chat import render_chats
 
-    if all(isinstance(prompt, list) for prompt in args.prompts):
-        return args.prompts
+    positions = Config.load(args.model).override(args.set).max_position_embeddings
+    if (
+        args.model.lower() in PRESETS
+        or not (folder := locate(args.model, TOKENIZER_FILES)).is_dir()
+    ):
+        raise UsageError("--chat needs a --model folder that has a chat template.")
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    chats = [[*system, {"role": "user", "content": text}] for text in texts]
+    return render_chats(folder, chats, positions)
+
+
+def _encode(
+    prompt: str | list[int], args: Namespace, setup: Setup, tokenizer: "Tokenizer | None"
+) -> list[int]:
+    if isinstance(prompt, list):
+        return prompt
     if tokenizer is None:
         raise UsageError(
             f"{printable(setup.folder)} has no tokenizer.json. Name one with --tokenizer "
             "(or `--tokenizer bytes`), or give --prompt-ids."
         )
-    texts = [read_text(prompt) if isinstance(prompt, Path) else prompt for prompt in args.prompts]
-    if not args.chat:
-        return [text if isinstance(text, list) else tokenizer.encode(text) for text in texts]
-    if not setup.folder:
-        raise UsageError("--chat needs a --model folder that has a chat template.")
-    system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    chats = [[*system, {"role": "user", "content": text}] for text in texts]
-    texts = render_chats(setup.folder, chats, setup.config.max_position_embeddings)
-    # Only the template says whether a start token comes first.
-    return [tokenizer.encode(text, start=False) for text in texts]
+    # Only a chat template says whether a start token comes first.
+    return tokenizer.encode(prompt, start=not args.chat)
 
 
 def _options(args: Namespace, setup: Setup, tokenizer: "Tokenizer | None") -> "Options":

@@ -20,7 +20,7 @@ from torch._C._autograd import _profiler_enabled
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.autograd import forward_ad, profiler
 from torch.autograd.graph import increment_version
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn import Parameter
 from torch.overrides import has_torch_function
@@ -39,9 +39,11 @@ def recording() -> bool:
     keeps no branch on a value, and no `autograd.Function`'s backward. So it must be made of
     operations that have their own gradients. torch.compile keeps both, and does not count.
     """
-    if is_compiling():
-        return torch.compiler._is_exporting_flag  # Older compilers take `is_exporting()` as true.
-    return _is_tracing() or (is_in_torch_dispatch_mode() and get_proxy_mode() is not None)
+    if is_dynamo_compiling() or is_in_torch_dispatch_mode():
+        if is_compiling():  # Not `is_exporting()`, which older compilers take to be true.
+            return torch.compiler._is_exporting_flag
+        return _is_tracing() or get_proxy_mode() is not None
+    return _is_tracing()
 
 
 def has_tangent(*values: Any) -> bool:
