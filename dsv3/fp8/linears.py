@@ -71,6 +71,10 @@ class Copies:
         self.drop()
         for name, module in self.modules.items():
             self.made[name] = [module.backend.copy_of(local(w)) for w in module.parameters()]
+        self.writes = self._writes()
+
+    def _writes(self) -> list[int]:
+        return [writes_to(w) for module in self.modules.values() for w in module.parameters()]
 
     def drop(self) -> None:
         self.made = {}
@@ -79,10 +83,8 @@ class Copies:
     def in_use(self, anew: bool) -> Iterator[None]:
         if not all(isinstance(module.backend, Fp8Backend) for module in self.modules.values()):
             raise UsageError("A later Trainer has turned this model's FP8 off; use that one.")
-        writes = [writes_to(w) for module in self.modules.values() for w in module.parameters()]
-        if anew or not self.made or writes != self.writes:
+        if anew or not self.made or self._writes() != self.writes:
             self.make()
-        self.writes = writes
         try:
             for name, module in self.modules.items():
                 module.backend.copies = self.made[name]

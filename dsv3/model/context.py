@@ -54,7 +54,7 @@ class Context:
 
     def layer(self, index: int, block: nn.Module, *inputs: Tensor) -> Tensor:
         """Run one layer. It returns its routing, as a layer that stored it could not be redone."""
-        h, routing = block(*inputs, self.rotary, self.core(index))
+        h, routing = self.model.call_layer(block, *inputs, self.rotary, self.core(index))
         if routing:
             self.routed(index, routing)
         return h

@@ -1,7 +1,9 @@
 """The whole model. Modules and weights are named as in the published checkpoints."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -59,6 +61,7 @@ class DeepseekV3(nn.Module):
         self.model = Decoder(config, self.backend)
         self.fan_out = nn.Identity()
         self.new_context: Callable[[DeepseekV3], Context] = Context
+        self.call_layer: Callable[..., Any] = operator.call  # Activation checkpointing's seam.
         self.lm_head = Linear(config.hidden_size, config.vocab_size, self.backend)
         if config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight

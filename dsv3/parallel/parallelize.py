@@ -92,11 +92,11 @@ def shard(
         use_sharded_context(model, parallel)
     _tie(model)
     if layout.recompute == "selective":
-        recompute_steps(model.model.layers.values(), layout.compile)
+        recompute_steps(model, layout.compile)
     if layout.compile:
         compile_blocks(model, parallel, device)
     if layout.recompute == "full":
-        recompute_blocks(model.model.layers.values())
+        recompute_blocks(model)
     if zero3:
         shard_everything(model, parallel)
 

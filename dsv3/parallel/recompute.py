@@ -1,6 +1,6 @@
 """Activation checkpointing: redoing a whole layer in backward, or only its cheap steps."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -9,35 +9,45 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
 from dsv3.fp8.backend import noted_rows
 from dsv3.model.attention import Attention
 from dsv3.model.layers import MLP, RMSNorm
+from dsv3.model.transformer import DeepseekV3
 
 # None of these communicates, so `selective` never repeats a collective.
 CHEAP_STEPS = {RMSNorm: ["normalize"], Attention: ["queries", "up_project"], MLP: ["activation"]}
 
 
-def recompute_blocks(blocks: Iterable[nn.Module]) -> None:
-    for block in blocks:
-        block.forward = partial(_redone, block.forward)
+def recompute_blocks(model: DeepseekV3) -> None:
+    model.call_layer = _redone
 
 
-def recompute_steps(blocks: Iterable[nn.Module], compiled: bool) -> None:
+def recompute_steps(model: DeepseekV3, compiled: bool) -> None:
     """A compiler needs no recipes: it redoes what is checkpointed, the step's result included."""
-    for block in blocks:
-        recipes = _Recipes()
-        wrapper = _redone if compiled else recipes.record
-        for module in block.modules():
-            for name in CHEAP_STEPS.get(type(module), []):
+    recipes = _Recipes()
+    wrapper = _redone if compiled else recipes.record
+    for module in model.model.layers.modules():
+        for name in CHEAP_STEPS.get(type(module), []):
+            if not _may_be_random(module):
                 setattr(module, name, partial(wrapper, getattr(module, name)))
-        if not compiled:
-            block.forward = partial(recipes.run, block.forward)
+    if not compiled:
+        model.call_layer = recipes.run
 
 
-def _redone(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(step, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+def _redone(step: Callable[..., Any], *args: Any) -> Any:
+    random = isinstance(step, nn.Module) and _may_be_random(step)
+    return checkpoint(step, *args, use_reentrant=False, preserve_rng_state=random)
+
+
+def _may_be_random(module: nn.Module) -> bool:
+    """Our own modules draw no random numbers. A user's may, as dropout does."""
+    ours = nn.Identity | nn.ModuleDict | FSDPModule
+    return not all(
+        isinstance(m, ours) or type(m).__module__.startswith("dsv3.") for m in module.modules()
+    )
 
 
 class _Recipes:
@@ -46,10 +56,10 @@ class _Recipes:
     def __init__(self) -> None:
         self.by_storage: WeakKeyDictionary[Any, tuple[_Recipe, int]] = WeakKeyDictionary()
 
-    def run(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(self, block: nn.Module, *args: Any) -> Any:
         try:
             with saved_tensors_hooks(self.pack, lambda make: make()):
-                return forward(*args, **kwargs)
+                return block(*args)
         finally:
             self.by_storage.clear()
 

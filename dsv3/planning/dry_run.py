@@ -1,12 +1,11 @@
 """One rank's work on one micro-batch, by the real model and the real `Trainer`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -139,25 +138,29 @@ class DryRun(Trainer):
         split: bool = False,
     ) -> None:
         """Run the step's last `rounds` micro-batches. `split` holds back the weight gradients."""
-        layout, weight_grads = job.layout, self._parallel.mesh.weight_grads
-
-        def one_at_a_time(run: Objective) -> None:
-            weight_grads.held = split or (layout.pp > 1 and layout.schedule in SPLIT_BACKWARD)
-            for number in range(run.count - rounds, run.count):
-                self._micro_batch(run, number, announce)
-            weight_grads.held = False
-            announce("finish", None)
-
+        self.announce, self.rounds = announce, rounds
+        self.split = split or (job.layout.pp > 1 and job.layout.schedule in SPLIT_BACKWARD)
         announce("start", None)
         self.micro_batch_size = job.micro_batch_size
         tokens = self.tokens((job.micro_batches * job.micro_batch_size, job.seq_len + 1))
-        in_turn = patch.object(self, "_run_micro_batches", one_at_a_time)
-        with in_turn, patch.object(self._copies, "make"):
-            self.forward_backward(tokens)
+        self.forward_backward(tokens)
         self.masters = self._masters.all
         self.gradients = [master.values.grad for master in self.masters]
-        with patch.object(self.optimizer, "step"):  # It works in place, and alone.
-            self.step()
+        self.step()
+
+    def _fp8_weights(self, anew: bool) -> AbstractContextManager:
+        return super()._fp8_weights(anew=False)
+
+    def _run_micro_batches(self, run: Objective) -> None:
+        weight_grads = self._parallel.mesh.weight_grads
+        weight_grads.held = self.split
+        for number in range(run.count - self.rounds, run.count):
+            self._micro_batch(run, number, self.announce)
+        weight_grads.held = False
+        self.announce("finish", None)
+
+    def _step_optimizer(self) -> None:
+        self._masters.publish()  # The optimizer itself works in place, and without other ranks.
 
     def tokens(self, shape: tuple[int, int]) -> Tensor:
         if self._device.type == "meta":

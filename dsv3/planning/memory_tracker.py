@@ -19,6 +19,7 @@ from dsv3.parallel.state import parallel_of
 from dsv3.planning.sites import Sites
 from dsv3.planning.values import tensors_in
 from dsv3.planning.watcher import Watcher
+from dsv3.torch_private import running_node_number
 
 ACTIVATIONS = "dense", "expert"
 TEMPORARY = "gathered_weights", "dispatch", "logits", "other"
@@ -115,8 +116,9 @@ class MemoryTracker(Watcher):
         self.parts[-1].segments.append(Segment(layer))
 
     def _enter(self, layer: int, _: Any, args: tuple[Tensor, ...]) -> None:
-        self._cut(layer)
-        args[0].register_hook(lambda _: self._backward_through(layer - 1))
+        if running_node_number() is None:  # Otherwise backward is redoing the layer.
+            self._cut(layer)
+            args[0].register_hook(lambda _: self._backward_through(layer - 1))
 
     def _backward_through(self, layer: int) -> None:
         self._cut(layer)

@@ -5,21 +5,18 @@ without them. In backward, each node opens the ranges of the modules whose forwa
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.cuda import nvtx
 
 from dsv3.model.block import Block
-from dsv3.model.context import Stage
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.state import parallel_of
 from dsv3.torch_private import after_backward, next_node_number, node_number, tree_leaves
-from dsv3.training.objective import Objective
 from dsv3.training.trainer import Trainer
 
 
@@ -47,32 +44,21 @@ class Ranges:
 
     @contextmanager
     def following(self, trainer: Trainer) -> Iterator[None]:
-        weight_grads, run = trainer._parallel.mesh.weight_grads, Objective.__call__
-        layer_finished = trainer._masters.layer_finished
-
-        def reduction(layer: int) -> None:
-            with self.named(f"model.layers.{layer} reduction"):
-                layer_finished(layer)
-
-        def micro_batch(objective: Objective, stage: Stage, number: int, h: Any) -> Any:
-            self._enter(f"stage {stage.number}, micro-batch {number}")
-            self._leave(out := run(objective, stage, number, h))
-            return out
+        def micro_batch(model: DeepseekV3, _: Any, kwargs: dict[str, Any]) -> None:
+            call: Any = kwargs.get("context") or model.new_context(model)
+            self._enter(f"stage {call.stage.number}, micro-batch {call.number}")
 
         with ExitStack() as hooks:
-            for name, module in _visible_modules(trainer.model):
-                # Around the other hooks, which are where the collectives are.
-                enter = partial(self._enter, name)
-                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            hooks.enter_context(weight_grads.wrapping(self._put_off))
-            for owner, method, replacement in (
-                (Objective, "__call__", micro_batch),
-                (trainer, "step", self.named("update")(trainer.step)),
-                (trainer, "evaluate", self.named("evaluate")(trainer.evaluate)),
-                (trainer._masters, "layer_finished", reduction),
-            ):
-                hooks.enter_context(patch.object(owner, method, replacement))
+            keep, model = hooks.enter_context, trainer.model
+            # Around the other hooks, which are where the collectives are.
+            keep(model.register_forward_pre_hook(micro_batch, prepend=True, with_kwargs=True))
+            keep(model.register_forward_hook(self._leave, always_call=True))
+            for name, module in _visible_modules(model):
+                keep(module.register_forward_pre_hook(partial(self._enter, name), prepend=True))
+                keep(module.register_forward_hook(self._leave, always_call=True))
+            keep(trainer._parallel.mesh.weight_grads.wrapping(self._put_off))
+            trainer._range = self.named
+            hooks.callback(setattr, trainer, "_range", nullcontext)
             yield
 
     def _enter(self, name: str, *_: Any) -> None:

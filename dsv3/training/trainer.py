@@ -1,6 +1,8 @@
 """One training step, the same under every layout."""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -58,6 +60,7 @@ class Trainer:
         self._optim = MasterOptimizer(optimizer, self._masters, elementwise)
         self._passes: list[Objective] = []
         self._pipeline: tuple[object, Pipeline] | None = None
+        self._range: Callable[[str], AbstractContextManager] = nullcontext  # A profiler sets it.
 
     @property
     def optimizer(self) -> Optimizer:
@@ -92,12 +95,8 @@ class Trainer:
         if not self._masters.pending:
             self._passes.clear()
         more = bool(self._passes)
-        with (
-            torch.enable_grad(),
-            self._copies.in_use(anew=not more),
-            self._masters.collecting(more),
-        ):
-            hook = self._masters.layer_finished
+        with torch.enable_grad(), self._fp8_weights(not more), self._masters.collecting(more):
+            hook = self._layer_finished
             run = Objective(self.model, self._parallel, tokens, scored, size, self.mtp_weight, hook)
             self._run_micro_batches(run)
         run.finish()
@@ -111,7 +110,8 @@ class Trainer:
         size = math.gcd(len(tokens), self.micro_batch_size or len(tokens))
         run = Objective(self.model, self._parallel, tokens, scored, size)
         hidden = self._hidden(run)
-        with self._copies.in_use(anew=not (self._passes and self._masters.pending)):
+        anew = not (self._passes and self._masters.pending)
+        with self._range("evaluate"), self._fp8_weights(anew):
             for number in range(run.count):
                 relay(self._parallel, partial(_call, run, number), hidden)
         run.finish()
@@ -126,6 +126,10 @@ class Trainer:
         """
         if not (self._passes and self._masters.pending):
             raise UsageError("There are no gradients to step on: call forward_backward first.")
+        with self._range("update"):
+            return self._update()
+
+    def _update(self) -> dict[str, Any]:
         norm = gradient_norm(self._masters, self._device)
         losses = sum(run.losses.sum() for run in self._passes)
         # The step's one wait on the host. Both numbers are the same on every rank.
@@ -136,7 +140,7 @@ class Trainer:
             raise NotFiniteError(f"{message} The weights were not updated.")
         clip_gradients(self._masters, size, self.clip)
         self._copies.drop()
-        self._optim.step()
+        self._step_optimizer()
         self._masters.clear()
         load = torch.stack([run.load for run in self._passes]).sum(0)
         self._passes.clear()
@@ -158,12 +162,22 @@ class Trainer:
         load_state_dict(self.model, self._optim, state)
         self._masters.clear()
 
+    def _fp8_weights(self, anew: bool) -> AbstractContextManager:
+        return self._copies.in_use(anew)
+
+    def _layer_finished(self, layer: int) -> None:
+        with self._range(f"model.layers.{layer} reduction"):
+            self._masters.layer_finished(layer)
+
     def _run_micro_batches(self, run: Objective) -> None:
         if len(self._parallel.stages) > 1:
             self._pipeline_for(run).run(run)
         else:
             for number in range(run.count):
                 run(self._parallel.stages[0], number, None).backward()
+
+    def _step_optimizer(self) -> None:
+        self._optim.step()
 
     def _what_is_not_finite(self) -> str:
         layers = torch.stack([run.health for run in self._passes]).sum(0).isnan().nonzero()

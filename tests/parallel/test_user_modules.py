@@ -214,6 +214,17 @@ def test_a_model_under_torch_compile_trains_and_generates_without_its_graph():
     torch.testing.assert_close(step(wrapped), step(plain))
 
 
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+def test_a_users_dropout_is_redone_with_the_same_mask(recompute):
+    def gradients(layout):
+        attention = (model := model_with("z_loss")).model.layers["1"].self_attn
+        attention.kv_b_proj = nn.Sequential(nn.Dropout(0.5), attention.kv_b_proj)
+        Trainer(dsv3.parallelize(model, layout)).forward_backward(TOKENS)
+        return {name: p.grad for name, p in model.named_parameters()}
+
+    torch.testing.assert_close(gradients(Layout(recompute=recompute)), gradients(Layout()))
+
+
 def test_a_forward_that_returns_no_logits_is_refused():
     (model := model_with("z_loss")).register_forward_hook(lambda _, args, out: {"logits": out})
     with pytest.raises(UsageError, match="return a tensor of logits"):
