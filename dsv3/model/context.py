@@ -77,7 +77,7 @@ class Context:
 class AuxiliaryLoss(nn.Module):
     """Adds a loss for each token, from anywhere in the model: call it with those losses [B, S].
 
-    A `Trainer` adds `weight` times their mean over the global batch to its objective, and returns
+    A `Trainer` adds `weight` times their mean over the scored tokens to its objective, and returns
     that mean under `name`. Modules with the same name add up. Elsewhere a call does nothing.
     """
 

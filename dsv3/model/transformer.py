@@ -18,6 +18,36 @@ from dsv3.model.roles import roles_of
 from dsv3.model.router import Router
 
 
+class Layers(nn.ModuleDict):
+    """The layers by index, as a string or an integer. A pipeline stage holds only its own.
+
+    As with any dict, iterating gives the keys, and `values()` the layers.
+    """
+
+    def __getitem__(self, index: str | int | slice) -> Any:
+        if isinstance(index, slice):
+            chosen = range(self._end())[index]
+            return nn.ModuleList(self[i] for i in chosen if i in self)
+        if not isinstance(index, str) and index not in self:
+            raise IndexError(f"There is no layer {index} here, only {', '.join(self)}.")
+        return super().__getitem__(self._key(index))
+
+    def __setitem__(self, index: str | int, layer: nn.Module) -> None:
+        super().__setitem__(self._key(index), layer)
+
+    def __delitem__(self, index: str | int) -> None:
+        super().__delitem__(self._key(index))
+
+    def __contains__(self, index: str | int) -> bool:
+        return super().__contains__(self._key(index))
+
+    def _key(self, index: str | int) -> str:
+        return index if isinstance(index, str) else str(int(index) + self._end() * (index < 0))
+
+    def _end(self) -> int:
+        return max(map(int, self), default=-1) + 1
+
+
 class Decoder(nn.Module):
     """Holds what the checkpoints keep under `model.`; prediction modules follow the layers."""
 
@@ -25,10 +55,10 @@ class Decoder(nn.Module):
         super().__init__()
         table = torch.empty(config.vocab_size, config.hidden_size)
         self.embed_tokens = Embedding.from_pretrained(table, False, config.padding_row)
-        self.layers = nn.ModuleDict()  # So that a pipeline stage can drop layers and keep names.
+        self.layers = Layers()
         for index in range(config.num_hidden_layers + config.num_nextn_predict_layers):
             kind = Block if index < config.num_hidden_layers else PredictionBlock
-            self.layers[str(index)] = kind(config, index, backend)
+            self.layers[index] = kind(config, index, backend)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, backend)
 
     def forward(self, tokens: Tensor, context: Context) -> Tensor:
@@ -40,12 +70,12 @@ class Decoder(nn.Module):
     ) -> Tensor:
         h = self.embed_tokens(tokens) if h is None else h
         for index in stage.layers:
-            h = context.layer(index, self.layers[str(index)], h)
+            h = context.layer(index, self.layers[index], h)
         return self.norm(h) if stage.last else h
 
     def predict(self, index: int, h: Tensor, following: Tensor, context: Context) -> Tensor:
         """One depth of multi-token prediction (MTP), by the module that is layer `index`."""
-        return context.layer(index, self.layers[str(index)], h, self.embed_tokens(following))
+        return context.layer(index, self.layers[index], h, self.embed_tokens(following))
 
 
 class DeepseekV3(nn.Module):

@@ -33,6 +33,9 @@ class Master:
                 self.parameter.grad_dtype = None
             self.parameter.grad = self.tensor.grad = self.wrap(shard)
 
+    def clear_gradient(self) -> None:
+        self.values.grad = self.tensor.grad = self.parameter.grad = None
+
     def own(self, shard: Tensor) -> Tensor:
         """The part that `values` stands for, of a tensor that is laid out as the parameter."""
         if not self.sliced:

@@ -45,6 +45,11 @@ class Masters:
         self.drifting = [m for m in self.all if uneven and parallel.repeated(m.name, m.parameter)]
 
     @property
+    def learning(self) -> list[Master]:
+        """Those that have a gradient."""
+        return [master for master in self.all if master.values.grad is not None]
+
+    @property
     def pending(self) -> bool:
         """Whether the last gradients are still in place, which `zero_grad` would have ended."""
         return all(
@@ -83,7 +88,7 @@ class Masters:
 
     def clear(self) -> None:
         for master in self.all:
-            master.values.grad = master.tensor.grad = master.parameter.grad = None
+            master.clear_gradient()
 
 
 class BucketedMasters(Masters):

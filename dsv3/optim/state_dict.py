@@ -34,10 +34,11 @@ def state_dict(model: nn.Module, optim: MasterOptimizer) -> dict[str, Any]:
     parallel, held = optim.masters.parallel, list(optim.held())
     states = {m.name: dict(optim.optimizer.state.get(m.tensor, {})) for m, _ in held}
     unset = set()
-    for m, _ in () if optim.steps else held:
-        first = _first_state(optim, m)
-        unset |= first.keys() - states[m.name].keys()
-        states[m.name] = first | states[m.name]
+    for m, _ in held:
+        if not optim.steps or not states[m.name]:  # It has never been updated.
+            first = _first_state(optim, m)
+            unset |= {f"{m.name}.{key}" for key in first.keys() - states[m.name].keys()}
+            states[m.name] = first | states[m.name]
     if optim.elementwise and parallel.distributed:
         _fill_empty_shards(states, [m for m, _ in held], parallel)
     for m, _ in held:
@@ -82,12 +83,13 @@ def load_state_dict(model: nn.Module, optim: MasterOptimizer, state: dict[str, A
     for m in optim.masters.all:
         m.values.copy_(m.own(_shard(state["model"][m.name], m)))
     optim.masters.publish()
+    placeholders = set(saved["placeholders"])
     for m, group in held:
         group.update(copy.deepcopy(saved["settings"][m.name]))
         optim.optimizer.state.pop(m.tensor, None)
         for key, value in sorted(saved["state"].get(m.name, {}).items()):
             value = m.adopted(key, _shard(value, m))
-            if key not in saved["placeholders"] and m.tensor.numel():
+            if f"{m.name}.{key}" not in placeholders and m.tensor.numel():
                 optim.optimizer.state[m.tensor][key] = value
     optim.steps = state["step"]
 

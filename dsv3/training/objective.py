@@ -58,29 +58,36 @@ class Objective:
         micro_batch_size: int,
         mtp_weight: float = 0,
         layer_finished: Callable[[int], None] = lambda layer: None,
+        num_tokens: Tensor | None = None,
+        num_sequences: Tensor | None = None,
     ) -> None:
+        """The means are over `num_tokens` and `num_sequences`: by default, those scored here."""
         self.model, self.parallel, self.layer_finished = uncompiled(model), parallel, layer_finished
         config, mesh = model.config, parallel.mesh
         self.mtp_weight, self.size = mtp_weight, micro_batch_size
-        self.count, self.sequences = len(tokens) // self.size, len(tokens) * mesh["dp"].size
-        self.training = torch.is_grad_enabled()
-        depths = 1 + config.num_nextn_predict_layers * self.training
+        self.count, self.training = len(tokens) // self.size, torch.is_grad_enabled()
+        depths = 1 + config.num_nextn_predict_layers * bool(mtp_weight)
         self.depths = [_depth(tokens, scored, k, parallel) for k in range(depths)]
         self.rotary = own_rotary(tokens[:, 1:], model, parallel)
-        self.targets = AllReduce(mesh["dp"])(scored[:, 1:].sum())
+        in_rows = scored[:, 1:].sum(1)
+        counts = AllReduce(mesh["dp"])(torch.stack([in_rows.sum(), (in_rows > 0).sum()]))
+        self.targets = counts[0]
+        self.num_tokens, self.num_sequences = (
+            (own if given is None else given).clamp(min=1)
+            for given, own in zip((num_tokens, num_sequences), counts, strict=True)
+        )
         layers = config.num_hidden_layers + config.num_nextn_predict_layers
         self.tokens, self.scored = tokens, scored
         self.auxiliary = [m for m in model.modules() if isinstance(m, AuxiliaryLoss)]
         self.names = [*LOSSES, *_auxiliary_names(model, parallel)]
-        if self.names[len(LOSSES) :]:
-            self.live = AllReduce(mesh["dp"])(_live(scored).sum()).clamp(min=1)
         self.losses = tokens.new_zeros(len(self.names), dtype=torch.float32)
         self.load = tokens.new_zeros(layers, config.n_routed_experts)
         self.health = tokens.new_zeros(layers, dtype=torch.float32)  # NaN where an output had one.
 
     def __call__(self, stage: Stage, number: int, h: Tensor | None) -> Tensor:
         """The stage's hidden state or, from the last one, a scalar. Backward starts from it."""
-        return MicroBatch(self, stage, number, h).run()
+        out = MicroBatch(self, stage, number, h).run()
+        return out if out.requires_grad else out.detach().requires_grad_(self.training)  # Frozen.
 
     def passed(self, layer: int, number: int) -> None:
         """Backward has gone through this layer, for this micro-batch."""
@@ -128,9 +135,9 @@ class MicroBatch(ShardedContext):
         step, cp, copies = self.step, self.parallel.layout.cp, logit_copies(self.parallel)
         targets, scored = step.tokens[self.rows, 1:], step.scored[self.rows, 1:]
         losses = cross_entropy(out, targets, out.shape[-1], self.parallel.mesh.alone)
-        loss = (losses * scored).sum() / step.targets.clamp(min=1)
+        loss = (losses * scored).sum() / step.num_tokens
         step.losses[0] += loss.detach() / cp
-        self._weigh_added(_live(step.scored[self.rows]), 1 / cp, 1 / copies)
+        self._weigh_added(scored, 1 / cp, 1 / copies)
         return self._seeded(loss / copies)
 
     def inputs(self, tokens: Tensor) -> Tensor:
@@ -160,7 +167,7 @@ class MicroBatch(ShardedContext):
             shares = balance_loss(
                 routing.logits, live, config, lambda n: AllReduce(mesh["cp"])(AllReduce(split)(n))
             )
-            loss = shares.sum() / step.sequences
+            loss = shares.sum() / step.num_sequences
             step.losses[2] += loss.detach() * split.size
             self.seeds.append((loss, torch.full_like(loss, config.aux_loss_alpha)))
 
@@ -191,7 +198,7 @@ class MicroBatch(ShardedContext):
         for x, targets, scored in zip(*(t.chunk(chunks, 1) for t in columns), strict=True):
             x.requires_grad_(step.training)
             losses = cross_entropy(self.model.lm_head(x), targets, vocabulary, mesh["tp"])
-            loss = (losses * scored).sum() / step.targets.clamp(min=1)
+            loss = (losses * scored).sum() / step.num_tokens
             total += loss.detach()
             if step.training:
                 (weight * loss).backward()
@@ -205,22 +212,23 @@ class MicroBatch(ShardedContext):
     def _weigh_in_layers(self) -> None:
         if self.added:
             split = self.parallel.sequence_axis
-            self._weigh_added(Split(split)(self.depth.live), split.size)
+            self._weigh_added(Split(split)(self.depth.scored), split.size)
 
-    def _weigh_added(self, live: Tensor | None, logged: float = 1, share: float = 1) -> None:
-        """Only the `live` tokens count. The other two are this rank's factors: log and gradient."""
+    def _weigh_added(self, scored: Tensor | None, logged: float = 1, share: float = 1) -> None:
+        """Only `scored` tokens count. The other two are this rank's factors: log and gradient."""
         step = self.step
         while self.added:
             module, losses = self.added.pop()
-            if live is None or losses.shape not in (live.shape, (live.numel(),)):
+            if scored is None or losses.shape not in (scored.shape, (scored.numel(),)):
                 raise UsageError(
                     f"The auxiliary loss {module.name} needs one value for each token that enters "
                     f"its layer, and got {list(losses.shape)}. It can't be called in the head, "
                     "the experts or a module that tp splits."
                 )
-            loss = losses.float().reshape_as(live).where(live, 0).sum() / step.live
+            loss = losses.float().reshape_as(scored).where(scored, 0).sum() / step.num_tokens
             step.losses[step.names.index(module.name)] += loss.detach() * logged
-            self.seeds.append((loss, torch.full_like(loss, module.weight * share)))
+            if module.weight:
+                self.seeds.append((loss, torch.full_like(loss, module.weight * share)))
 
     def _seeded(self, out: Tensor) -> Tensor:
         for tensor, gradient in self.seeds:
@@ -239,15 +247,11 @@ def _auxiliary_names(model: DeepseekV3, parallel: Parallel) -> list[str]:
     return list(dict.fromkeys([*parallel.loss_names, *own]))
 
 
-def _live(scored: Tensor) -> Tensor:
-    """The positions [B, S] up to the one that predicts each row's last scored token."""
-    return scored[:, 1:].flip(1).cumsum(1).flip(1) > 0
-
-
 def _depth(tokens: Tensor, scored: Tensor, k: int, parallel: Parallel) -> Depth:
     """Position i reads token i+k and predicts token i+k+1. The last k have nothing to predict."""
     tokens, scored = (F.pad(t, (0, k))[:, k:] for t in (tokens, scored))
-    columns = tokens[:, :-1], tokens[:, 1:], scored[:, 1:], _live(scored)
+    live = scored[:, 1:].flip(1).cumsum(1).flip(1) > 0
+    columns = tokens[:, :-1], tokens[:, 1:], scored[:, 1:], live
     return Depth(*(own_part(column, parallel) for column in columns))
 
 

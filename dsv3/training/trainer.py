@@ -22,6 +22,7 @@ from dsv3.optim.stepping import MasterOptimizer
 from dsv3.parallel.forward import empty_hidden
 from dsv3.parallel.pipeline.schedules import Pipeline, relay
 from dsv3.parallel.state import compute_dtype, parallel_of, require_known_weights
+from dsv3.training.frozen import resting, warn_if_routers_cannot_learn, warn_if_unfrozen
 from dsv3.training.objective import Objective
 
 
@@ -32,6 +33,7 @@ class Trainer:
     is pointed at them and gives one rank's update under every layout. `dtype` casts the model once
     the masters have been taken from it.
     With `fp8`, the model's projections compute in block-scaled FP8 from then on.
+    A router that doesn't train keeps its routing bias, unless `update_frozen_bias` is set.
     """
 
     def __init__(
@@ -47,10 +49,13 @@ class Trainer:
         micro_batch_size: int | None = None,
         dtype: torch.dtype | None = None,
         fp8: bool = False,
+        update_frozen_bias: bool = False,
     ) -> None:
         require_known_weights(model)
+        warn_if_routers_cannot_learn(model)
         self.model, self.clip, self.bias_update_rate = model, clip, bias_update_rate
         self.mtp_weight, self.micro_batch_size = mtp_weight, micro_batch_size
+        self.update_frozen_bias = update_frozen_bias
         self._parallel, self._device = parallel_of(model), next(model.parameters()).device
         elementwise = not optimizer or is_elementwise(optimizer, self._parallel)
         self._fp8, self._copies = fp8, Copies(model, fp8)
@@ -84,20 +89,33 @@ class Trainer:
     def data_ranks(self) -> int:
         return self._parallel.mesh["dp"].size
 
-    def forward_backward(self, tokens: Tensor, scored: Tensor | None = None) -> dict[str, Tensor]:
+    def forward_backward(
+        self,
+        tokens: Tensor,
+        scored: Tensor | None = None,
+        *,
+        num_tokens: int | Tensor | None = None,
+        num_sequences: int | Tensor | None = None,
+    ) -> dict[str, Tensor]:
         """Add the gradient of the mean loss over the global batch, and return that loss's terms.
 
         `tokens` is this rank's share of the batch, int64 [B, S+1]. Where `scored` (bool, of the
         same shape) is False, predicting that token is no part of the loss.
+
+        Each call of a step weighs the same. To weigh them as one batch, give each the step's
+        counts over all calls and ranks: the scored tokens, and the sequences that have any. The
+        terms returned are then this call's shares, which add up to the step's.
         """
         tokens, scored = self._checked(tokens, scored)
+        counts = _count("num_tokens", num_tokens), _count("num_sequences", num_sequences)
+        warn_if_unfrozen(self.model, self._masters.all)
         size = self._parallel.layout.micro_batch_size(len(tokens), self.micro_batch_size)
         if not self._masters.pending:
             self._passes.clear()
         more = bool(self._passes)
         with torch.enable_grad(), self._fp8_weights(not more), self._masters.collecting(more):
-            hook = self._layer_finished
-            run = Objective(self.model, self._parallel, tokens, scored, size, self.mtp_weight, hook)
+            options = size, self.mtp_weight, self._layer_finished, *counts
+            run = Objective(self.model, self._parallel, tokens, scored, *options)
             self._run_micro_batches(run)
         run.finish()
         self._passes.append(run)
@@ -130,6 +148,9 @@ class Trainer:
             return self._update()
 
     def _update(self) -> dict[str, Any]:
+        predicted = any(len(run.depths) > 1 for run in self._passes)
+        for master in resting(self.model, self._masters.all, predicted):
+            master.clear_gradient()
         norm = gradient_norm(self._masters, self._device)
         losses = sum(run.losses.sum() for run in self._passes)
         # The step's one wait on the host. Both numbers are the same on every rank.
@@ -140,12 +161,14 @@ class Trainer:
             raise NotFiniteError(f"{message} The weights were not updated.")
         clip_gradients(self._masters, size, self.clip)
         self._copies.drop()
+        trained = {id(m.parameter) for m, _ in self._optim.held() if m.values.grad is not None}
         self._step_optimizer()
         self._masters.clear()
         load = torch.stack([run.load for run in self._passes]).sum(0)
         self._passes.clear()
         for layer, router in self.model.routers().items():
-            router.update_bias(load[layer], self.bias_update_rate)
+            if self.update_frozen_bias or any(id(p) in trained for p in router.parameters()):
+                router.update_bias(load[layer], self.bias_update_rate)
         lr = float(self.optimizer.param_groups[0]["lr"])
         load = load[self.model.config.first_k_dense_replace :]
         return {"grad_norm": size, "lr": lr, "expert_load": load}
@@ -187,7 +210,7 @@ class Trainer:
         for name, loss in zip(self._passes[0].names, losses.tolist(), strict=True):
             if not math.isfinite(loss):
                 return f"The layers' outputs are finite, but the {name} is {loss}."
-        own = [m.name for m in self._masters.all if not m.gradient.isfinite().all()]
+        own = [m.name for m in self._masters.learning if not m.gradient.isfinite().all()]
         found = self._parallel.mesh.from_all(own)
         names = list(dict.fromkeys(name for names in found for name in names))
         if not names:
@@ -223,6 +246,15 @@ class Trainer:
                 Pipeline(self._parallel, run.count, self._hidden(run), self._device),
             )
         return self._pipeline[1]
+
+
+def _count(name: str, value: int | Tensor | None) -> Tensor | None:
+    if value is None:
+        return None
+    count = torch.as_tensor(value, device=getattr(value, "device", "cpu")).detach()
+    if count.numel() != 1 or (count.is_cpu and not 0 <= count < math.inf):
+        raise UsageError(f"{name} is a count: one number of at least 0, not {value}.")
+    return count.reshape(())  # On the CPU it still divides a GPU's tensor, without a copy.
 
 
 def _call(run: Objective, number: int, stage: Any, h: Tensor | None) -> Tensor:

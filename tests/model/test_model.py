@@ -208,3 +208,19 @@ def test_the_model_and_the_kernels_know_nothing_of_ranks():
     # import-linter sees torch only as a whole.
     files = [*ROOT.glob("dsv3/model/*.py"), *ROOT.glob("kernels/**/*.py")]
     assert [file.name for file in files if "torch.distributed" in file.read_text()] == []
+
+
+def test_layers_take_integers_as_well_as_their_released_names():
+    layers = DeepseekV3(Config()).model.layers
+    assert layers[1] is layers["1"] is layers[-4] and 1 in layers
+    assert list(layers[1:3]) == [layers["1"], layers["2"]]
+    layers[0] = layers[1]
+    assert layers["0"] is layers["1"] and list(layers) == ["0", "1", "2", "3", "4"]
+
+
+def test_an_integer_names_a_layer_and_not_a_place_in_a_pipeline_stage():
+    layers = DeepseekV3(Config()).model.layers
+    del layers[0]
+    assert layers[1] is layers["1"]
+    with pytest.raises(IndexError, match="no layer 0 here, only 1, 2, 3, 4"):
+        layers[0]

@@ -1,7 +1,7 @@
 """The tensors that training goes on from, as boxes of whole tensors that no layout shows in."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -30,7 +30,7 @@ class TrainingState:
     def restore(self, reader: Reader) -> None:
         """Needs no other rank. Once all have succeeded, each must call `masters.publish()`."""
         random = [chunk for chunk in self._random() if chunk.name in reader.tensors]
-        reader.fill([*self._chunks(), *random])
+        reader.fill([*self._chunks(reader.tensors), *random])
         for name, state, *_ in random:  # A rank that the saved run lacked keeps its own.
             if name.endswith("cpu"):
                 torch.set_rng_state(state)
@@ -45,14 +45,17 @@ class TrainingState:
             state.update({n: m.wrap(torch.zeros_like(m.values)) for n in MOMENTS if n not in state})
             state["step"] = m.values.new_tensor(step)
 
-    def _chunks(self) -> Iterator[LocalShard]:
+    def _chunks(self, saved: Container[str] | None = None) -> Iterator[LocalShard]:
+        """A weight that was never updated has no moments, here or among those `saved`."""
         masters = self.optim.masters.all
         for master in masters:
             if master.values.numel():
                 yield from _cut(master.name, master.values, master)
-                for name in MOMENTS:
-                    moment = self.optim.optimizer.state[master.tensor][name]
-                    yield from _cut(f"{name}.{master.name}", local(moment), master)
+                state = self.optim.optimizer.state.get(master.tensor)
+                names = {key: f"{key}.{master.name}" for key in MOMENTS}
+                if state and (saved is None or any(name in saved for name in names.values())):
+                    for key, name in names.items():
+                        yield from _cut(name, local(state[key]), master)
         # The persistent buffers, such as the routing bias, and the frozen parameters.
         rest = self.model.state_dict().keys() - {master.name for master in masters}
         yield from (s for s in local_shards(self.model) if s.name in rest and s.tensor.numel())

@@ -29,7 +29,7 @@ def keep_stages(model: DeepseekV3, stages: list[Stage], embedding_copied: bool) 
     for index in map(int, list(model.model.layers)):
         predicts = index >= model.config.num_hidden_layers
         if not (last if predicts else any(index in stage.layers for stage in stages)):
-            del model.model.layers[str(index)]
+            del model.model.layers[index]
     if not first and not (last and embedding_copied):
         del model.model.embed_tokens
     if not last:

@@ -1,0 +1,40 @@
+"""Weights that a step leaves as they are, and warnings where a user may not expect that."""
+
+import warnings
+
+from dsv3.checkpoint.hf.names import prediction_layers
+from dsv3.model.transformer import DeepseekV3
+from dsv3.optim.master import Master
+from dsv3.torch_private import uncompiled
+
+
+def resting(model: DeepseekV3, masters: list[Master], predicted: bool) -> list[Master]:
+    """Those frozen since the Trainer was made and, unless they ran, the MTP modules'."""
+    off = tuple(f"model.layers.{i}." for i in prediction_layers(model.config) if not predicted)
+    named = uncompiled(model).named_parameters(remove_duplicate=False)
+    used = {id(p) for name, p in named if p.requires_grad and not name.startswith(off)}
+    return [master for master in masters if id(master.parameter) not in used]
+
+
+def warn_if_unfrozen(model: DeepseekV3, masters: list[Master]) -> None:
+    known = {master.name for master in masters}
+    if late := [
+        name for name, p in model.named_parameters() if p.requires_grad and name not in known
+    ]:
+        warnings.warn(
+            f"{late[0]} was frozen or absent when this Trainer was made, so it has no master "
+            "weight. To train it, make a new Trainer.",
+            stacklevel=3,
+        )
+
+
+def warn_if_routers_cannot_learn(model: DeepseekV3) -> None:
+    config = model.config
+    meant_to = any(p.requires_grad for r in model.routers().values() for p in r.parameters())
+    if meant_to and config.num_experts_per_tok == 1 and config.norm_topk_prob:
+        warnings.warn(
+            "With num_experts_per_tok=1 and norm_topk_prob=true, the chosen expert's weight is "
+            "always the same, so the routers get no gradient from the language model's loss. "
+            "Set norm_topk_prob=false, or choose more experts for each token.",
+            stacklevel=3,
+        )
