@@ -18,9 +18,8 @@ def resting(model: DeepseekV3, masters: list[Master], predicted: bool) -> list[M
 
 def warn_if_unfrozen(model: DeepseekV3, masters: list[Master]) -> None:
     known = {master.name for master in masters}
-    if late := [
-        name for name, p in model.named_parameters() if p.requires_grad and name not in known
-    ]:
+    late = [name for name, p in model.named_parameters() if p.requires_grad and name not in known]
+    if late:
         warnings.warn(
             f"{late[0]} was frozen or absent when this Trainer was made, so it has no master "
             "weight. To train it, make a new Trainer.",
