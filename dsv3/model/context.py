@@ -54,7 +54,7 @@ class Context:
 
     def layer(self, index: int, block: nn.Module, *inputs: Tensor) -> Tensor:
         """Run one layer. It returns its routing, as a layer that stored it could not be redone."""
-        h, routing = block(*inputs, self.rotary, self.core(index))
+        h, routing = self.model.call_layer(block, *inputs, self.rotary, self.core(index))
         if routing:
             self.routed(index, routing)
         return h
@@ -77,7 +77,7 @@ class Context:
 class AuxiliaryLoss(nn.Module):
     """Adds a loss for each token, from anywhere in the model: call it with those losses [B, S].
 
-    A `Trainer` adds `weight` times their mean over the global batch to its objective, and returns
+    A `Trainer` adds `weight` times their mean over the scored tokens to its objective, and returns
     that mean under `name`. Modules with the same name add up. Elsewhere a call does nothing.
     """
 
