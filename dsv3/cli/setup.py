@@ -2,35 +2,41 @@
 
 import os
 from argparse import Namespace
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dsv3.cli.flags import layout_from
-from dsv3.cli.output import speaks
+from dsv3.cli.output import say, speaks
 from dsv3.config import Config
 from dsv3.config.presets import PRESETS
+from dsv3.files import user_path
 from dsv3.hub import locate
 from dsv3.parallel.layout import Layout
+from dsv3.run_states import CONFIG, logged_step, step_folders
 
 if TYPE_CHECKING:
     import torch
 
+    from dsv3.checkpoint.hf.folder import Folder
     from dsv3.model.transformer import DeepseekV3
 
 
-@dataclass(frozen=True)
+@dataclass
 class Setup:
     config: Config
-    folder: Path | None  # Of the weights; None where they are fresh.
+    folder: Path | None  # None for fresh weights. A hub's has only the small files until `fetch`.
     layout: Layout
     device: "torch.device"
     dtype: "torch.dtype"
     backend: str
     seed: int
     timeout: timedelta
-    fp8: bool = False
+    fp8: bool
+    args: Namespace
+    source: "Folder | None"
 
     def join(self) -> None:
         """Meet the other ranks. Whatever can be refused should have been by now."""
@@ -38,43 +44,55 @@ class Setup:
 
         launch.join(self.device, self.timeout)
 
-    def model(self, training: bool = False, filled: bool = True) -> "DeepseekV3":
-        """For training it is float32, so that the `Trainer` can take exact masters from it."""
-        import torch
+    def fetch(self, training: bool = False) -> None:
+        """Meet the other ranks, and download a hub's weights once the model is known to fit.
 
-        from dsv3.parallel.build import build
+        `config` then loses any MTP module that the files turn out to lack.
+        """
+        from dsv3.checkpoint.hf import sources
+        from dsv3.checkpoint.hf.pretrained import try_building
+        from dsv3.generation.batch import check_supported
 
         self.join()
-        if self.fp8 and not training:
-            return self._held_in_fp8()
-        own_masters = self.layout.zero == 3 and self.layout.least_world_size > 1
-        model = build(
-            self.config,
-            layout=self.layout,
-            device=self.device,
-            dtype=torch.float32 if training and not own_masters else self.dtype,
-            backend=self.backend,
-            seed=self.seed,
-            training=training,
-        )
-        return self.fill(model) if filled else model
+        if not (self.source and sources.lacks_weights(self.args.model, self.source)):
+            return
+        options = self._options(training) | {"training": training}
+        try_building(self.source, self.config, fp8=self.fp8 and not training, **options)
+        self.source = sources.opened(self.args.model, self.source)
+        self.folder, self.config = self.source.path, _config(self.args, self.source)
+        if getattr(self.args, "speculate", False):
+            check_supported(self.config, self.layout, True)
 
-    def _held_in_fp8(self) -> "DeepseekV3":
-        from dsv3.checkpoint.hf.folder import Folder
+    def model(self, training: bool = False, filled: bool = True) -> "DeepseekV3":
+        """For training it is float32, so that the `Trainer` can take exact masters from it."""
         from dsv3.checkpoint.hf.fp8_models import fresh_model
         from dsv3.checkpoint.hf.pretrained import load_from
+        from dsv3.parallel.build import build
 
+        self.fetch(training) if filled else self.join()
+        options = self._options(training)
+        if self.fp8 and not training:
+            if not self.source:
+                return fresh_model(self.config, **options)
+            return load_from(self.source, self.config, fp8=True, **options)
+        model = build(self.config, training=training, **options)
+        return self.fill(model) if filled else model
+
+    def _options(self, training: bool) -> dict[str, Any]:
+        import torch
+
+        own_masters = self.layout.zero == 3 and self.layout.least_world_size > 1
         options = {key: getattr(self, key) for key in ("layout", "device", "backend", "seed")}
-        if not self.folder:
-            return fresh_model(self.config, dtype=self.dtype, **options)
-        return load_from(Folder(self.folder).checked(), self.config, self.dtype, True, **options)
+        return options | {"dtype": torch.float32 if training and not own_masters else self.dtype}
 
     def fill(self, model: "DeepseekV3") -> "DeepseekV3":
-        from dsv3.checkpoint.hf.pretrained import load_weights
+        """`model` must have been built from `config` after `fetch`."""
+        from dsv3.checkpoint.hf.pretrained import fill
         from dsv3.parallel.parallelize import fill_fresh
 
-        if self.folder:
-            load_weights(model, self.folder)
+        if self.source:
+            fill(model, self.source)
+            vars(model).pop("float32_routers")  # A run saves the routers that it computed with.
         else:
             fill_fresh(model)
         return model
@@ -99,9 +117,11 @@ class Setup:
 
 
 def set_up(args: Namespace) -> Setup:
-    """Check the model, the layout and the device. No rank has met another yet."""
-    folder = weights_folder(args.model)
-    config = Config.load(folder or args.model).override(args.set)
+    """Check the model, the layout and the device. No rank has met another, or fetched weights."""
+    if not speaks():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    path = None if args.model.lower() in PRESETS else locate(args.model, [CONFIG], PRESETS)
+    config = Config.load(path or args.model).override(args.set)
     layout = layout_from(args).resolve(int(os.getenv("WORLD_SIZE", "1")), config)
     import torch
 
@@ -109,13 +129,8 @@ def set_up(args: Namespace) -> Setup:
     if kind == "cpu" and args.backend == "triton":
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
     from dsv3.backends import get_backend, require_device
-    from dsv3.checkpoint.hf.pretrained import folder_config
     from dsv3.parallel.launch import local_device
 
-    if folder:
-        config = folder_config(folder).override(args.set)
-    if not speaks():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     dtype = getattr(torch, args.dtype or ("bfloat16" if kind == "cuda" else "float32"))
     timeout = timedelta(seconds=args.timeout)
     device = local_device(kind)
@@ -124,14 +139,54 @@ def set_up(args: Namespace) -> Setup:
         from dsv3.fp8.backend import require_fp8
 
         require_fp8(get_backend(args.backend), device)
-    return Setup(config, folder, layout, device, dtype, args.backend, args.seed, timeout, args.fp8)
+    source = _preview(args) if path and path.is_dir() else None
+    folder, config = source and source.path, _config(args, source) if source else config
+    return Setup(
+        config,
+        folder,
+        layout,
+        device,
+        dtype,
+        args.backend,
+        args.seed,
+        timeout,
+        args.fp8,
+        args,
+        source,
+    )
 
 
-def weights_folder(source: str) -> Path | None:
-    """None for a preset or a config.json."""
-    if source.lower() in PRESETS:
-        return None
-    from dsv3.checkpoint.hf.assets import MODEL_FILES
+def _preview(args: Namespace) -> "Folder":
+    from dsv3.checkpoint.hf import sources
+    from dsv3.checkpoint.hf.pretrained import places_in
 
-    path = locate(source, MODEL_FILES, PRESETS)
-    return path if path.is_dir() else None
+    source, given = sources.preview(args.model), user_path(args.model)
+    if not sources.lacks_weights(args.model, source):
+        source = sources.opened(args.model, source)
+    if source.path == given / "model":
+        step = f" of step {logged_step(given)}" * bool(logged_step(given))
+        say(f"Taking the final model{step}, from {source.path}.", aside=True)
+    places_in(source, source.config.override(args.set))
+    return source
+
+
+def _config(args: Namespace, source: "Folder") -> Config:
+    """The folder's, under the flags that bear on it."""
+    from dsv3.checkpoint.hf import token_ids
+    from dsv3.checkpoint.resume.step_folder import DamagedError, StepFolder
+    from dsv3.data.tokenizer import load_tokenizer
+
+    config = source.config
+    if getattr(args, "resume", False) and args.out and not (source.entries or source.index):
+        # Only the weights, which a resumed run does not fetch, show whether MTP modules are absent.
+        for step in step_folders(user_path(args.out) / "checkpoints"):
+            with suppress(DamagedError):
+                held = StepFolder(step).config.num_nextn_predict_layers
+                config = replace(config, num_nextn_predict_layers=held)
+                break
+    if (row := config.padding_row) is not None and getattr(args, "tokenizer", None):
+        files = {name: text.encode() for name, text in load_tokenizer(args.tokenizer).files.items()}
+        was, now = (token_ids.vocabulary(f).get(row) for f in (source.companions(), files))
+        if was not in (None, now):  # The row now belongs to another token, which must be trained.
+            config = replace(config, extra=config.extra | {"pad_token_id": None})
+    return config.override(args.set)

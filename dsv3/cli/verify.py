@@ -66,7 +66,7 @@ def _reference(setup: Setup, batch: flags.Batch, steps: int) -> "Reference":
         "the unsharded reference",
         f"To verify a layout, {SHRINK}.",
     )
-    setup.join()
+    setup.fetch(training=True)
     model = setup.fill(build(setup.config, device=setup.device, backend="eager", seed=setup.seed))
     generator = torch.Generator().manual_seed(setup.seed)
     shape = steps, batch.size, batch.seq_len + 1

@@ -96,12 +96,10 @@ class Config:
 
     @classmethod
     def load(cls, source: str | Path) -> Self:
-        """Loads a preset, a config.json, or a folder or hub repository that holds one."""
+        """Loads a preset, a config.json, or a folder, run or hub repository that holds one."""
         if isinstance(source, str) and source.lower() in PRESETS:
             return cls(**PRESETS[source.lower()])
         path = locate(source, ["config.json"], PRESETS)
-        if not (path / "config.json").exists() and (path / "model" / "config.json").exists():
-            raise file_error(path, f"it has no config.json. Did you mean {path / 'model'}?")
         path = path / "config.json" if path.is_dir() else path
         text = read_text(path)
         document = parse_json(text, path)

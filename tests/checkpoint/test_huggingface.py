@@ -3,7 +3,6 @@ import json
 import os
 import shutil
 from dataclasses import replace
-from fnmatch import fnmatch
 
 import pytest
 import torch
@@ -11,8 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from dsv3 import Config, DeepseekV3, load_pretrained, save_pretrained
 from dsv3.checkpoint.hf import writing
-from dsv3.checkpoint.hf.pretrained import folder_config, load_weights
-from dsv3.cli.setup import weights_folder
+from dsv3.checkpoint.hf.pretrained import load_weights
 from dsv3.data.tokenizer import ByteTokenizer, folder_tokenizer
 from dsv3.errors import UsageError
 from tests.checkpoint.folders import (
@@ -101,7 +99,7 @@ def test_an_absent_prediction_module_is_dropped_aloud(tmp_path):
     tensors = tensors_in(our_folder(tmp_path))
     rewrite(tmp_path, {k: v for k, v in tensors.items() if "layers.2." not in k})
     with pytest.warns(UserWarning, match="hold 0 multi-token prediction"):
-        assert folder_config(tmp_path).num_nextn_predict_layers == 0
+        assert load_pretrained(tmp_path).config.num_nextn_predict_layers == 0
     with pytest.raises(UsageError, match=r"layers\.2\.(.|\n)*num_nextn_predict_layers=0"):
         load_weights(random_model(), tmp_path)
 
@@ -198,22 +196,3 @@ def test_mathematics_that_transformers_lacks_is_saved_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="No class of transformers"):
         our_folder(tmp_path, scoring_func="softmax")
     assert load_pretrained(tmp_path).config == replace(SMALL, scoring_func="softmax")
-
-
-def test_a_hub_name_loads_from_the_clients_links(tmp_path, monkeypatch):
-    blobs, snapshot = our_folder(tmp_path / "blobs"), tmp_path / "snapshot"
-    snapshot.mkdir()
-    for path in blobs.iterdir():
-        (snapshot / path.name).symlink_to(path)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: str(snapshot))
-    assert load_pretrained("owner/model").config == SMALL
-
-
-def test_the_commands_fetch_the_files_that_are_saved_again(tmp_path, monkeypatch):
-    def download(name, allow_patterns):
-        for file in ("model.safetensors.index.json", "tiktoken.model", "modeling_x.py", "LICENSE"):
-            assert any(fnmatch(file, pattern) for pattern in allow_patterns), file
-        return str(tmp_path)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert weights_folder("owner/model") == tmp_path

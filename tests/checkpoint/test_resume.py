@@ -14,7 +14,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed.run import get_args_parser
 
-from dsv3 import Config
 from dsv3.checkpoint.hf.convert import convert
 from dsv3.checkpoint.resume import chunks, training_state
 from dsv3.cli import stopping
@@ -235,7 +234,7 @@ def test_fine_tuning_resumes_with_its_generation_config(unbroken, out):
 @pytest.mark.parametrize("elements", [1, 600])  # Less than a row; three of the four experts.
 def test_large_tensors_are_cut_and_joined_again(unbroken, out, monkeypatch, elements):
     monkeypatch.setattr(training_state, "CHUNK_ELEMENTS", max(elements, 100))
-    monkeypatch.setattr("dsv3.checkpoint.hf.convert.CHUNK_ELEMENTS", elements)
+    monkeypatch.setattr("dsv3.checkpoint.hf.step_weights.CHUNK_ELEMENTS", elements)
     train(out, "--save-every=0")
     assert checkpoints(out) == ["step-4"]
     for name, source in ("ours", out / "checkpoints"), ("theirs", unbroken / "model"):
@@ -243,9 +242,7 @@ def test_large_tensors_are_cut_and_joined_again(unbroken, out, monkeypatch, elem
     assert not differing(tensors_in(out.with_name("ours")), tensors_in(out.with_name("theirs")))
 
 
-def test_checkpoint_is_not_taken_for_a_model(halfway):
-    with pytest.raises(UsageError, match=r"training checkpoint.*checkpoint convert"):
-        train(halfway.with_name("new"), "--model", halfway / "checkpoints/step-2")
+def test_a_checkpoint_is_not_converted_into_itself(halfway):
     with pytest.raises(UsageError, match="outside the source"):
         convert(halfway, halfway / "checkpoints/step-2/model", torch.float32)
 
@@ -292,8 +289,3 @@ def test_ids_of_another_tokenizer_do_not_replace_it_by_bytes(out):
     train(tuned, "--model", out / "model", "--set=vocab_size=300", "--steps=1")
     assert own.items() < contents(tuned / "model").items()
     assert not (tuned / "model" / "tokenizer.json").exists()
-
-
-def test_a_run_is_not_taken_for_its_model(unbroken):
-    with pytest.raises(UsageError, match=f"Did you mean {unbroken / 'model'}"):
-        Config.load(unbroken)

@@ -75,10 +75,15 @@ def launch(tmp_path_factory):
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_rank_gets_its_own_part_and_reads_no_other(launch, case):
-    compared_with_copies = 4 * 64 * 36
-    for report in launch[2]:
-        assert report[case]["wrong"] == []
-        assert report[case]["read"] == report[case]["held"] + compared_with_copies
+    reports = [report[case] for report in launch[2]]
+    assert [report["wrong"] for report in reports] == [[]] * 4
+    compared_with_copies = 4 * 67 * 36  # They are small, so one rank compares them for all.
+    assert [report["read"] - report["held"] for report in reports] == [
+        compared_with_copies,
+        0,
+        0,
+        0,
+    ]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -8,6 +8,7 @@ from pathlib import Path
 from dsv3.cli import flags
 from dsv3.cli.output import print_json, say
 from dsv3.files import user_path
+from dsv3.run_states import is_step_folder, states
 
 _DTYPES = {"bfloat16": "bfloat16", "fp8": "float8_e4m3fn", "float32": "float32"}
 _SHOWN_OF_A_KIND = 10
@@ -15,12 +16,12 @@ _SHOWN_OF_A_KIND = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="{audit,convert}")
+    sources = "a Hugging Face folder, a hub name, a training checkpoint, or a run's --out"
     about = "Compare a folder with its config from the headers alone; exit with 1 if they differ."
     audit = actions.add_parser("audit", help=about, description=about)
-    audit.add_argument("folder", metavar="FOLDER", help="a Hugging Face folder or a hub name")
+    audit.add_argument("folder", metavar="FOLDER", help=sources)
     about = "Stream a folder's weights into a new folder, in another type."
     convert = actions.add_parser("convert", help=about, description=about)
-    sources = "a Hugging Face folder, a hub name, a training checkpoint, or a run's --out"
     convert.add_argument("source", metavar="SOURCE", help=sources)
     convert.add_argument("target", metavar="TARGET", type=Path, help="a new or empty folder")
     convert.add_argument(
@@ -35,24 +36,34 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _audit(args: argparse.Namespace) -> int:
-    from dsv3.checkpoint.hf.folder import Folder
+    from dsv3.checkpoint.hf import sources
+    from dsv3.checkpoint.hf.folder import Problem
+    from dsv3.checkpoint.resume.step_folder import DamagedError
 
-    folder = Folder(args.folder)
-    entries, problems = folder.entries.values(), folder.problems
+    path = states(user_path(args.folder))[0]  # A run's newest state, even if that is damaged.
+    step, entries, notes = is_step_folder(path), [], []
+    try:
+        folder = sources.fetched(args.folder, sources.preview(path if step else args.folder))
+        path, entries, problems = folder.path, list(folder.entries.values()), folder.problems
+        notes = [f"This is the training checkpoint {path.name}."] if step else folder.notes
+        if step:
+            folder.verified()
+    except DamagedError as error:
+        problems = [Problem("damaged file", path.name, str(error))]
     report = {
         "ok": not problems,
-        "files": len({entry.path for entry in entries}),
+        "files": len({*path.glob("*.distcp")} if step else {entry.path for entry in entries}),
         "tensors": len(entries),
         "bytes": sum(entry.end - entry.start for entry in entries),
         "dtypes": dict(Counter(entry.dtype for entry in entries)),
-        "notes": folder.notes,
+        "notes": notes,
         "problems": [problem._asdict() for problem in problems],
     }
     if args.json:
         print_json(report)
         return int(bool(problems))
     summary = "{tensors:,} tensors, {bytes:,} bytes in {files:,} file(s)".format(**report)
-    lines = [f"{folder.path}: {summary}", *folder.notes]
+    lines = [f"{path}: {summary}", *notes]
     for kind, count in Counter(problem.kind for problem in problems).items():
         shown = [problem for problem in problems if problem.kind == kind][:_SHOWN_OF_A_KIND]
         lines += [f"{kind}: {count:,}", *(f"  {name} ({detail})" for _, name, detail in shown)]

@@ -1,27 +1,20 @@
 """Converts weights to another dtype, holding one output file in memory at a time."""
 
 import contextlib
-import math
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
+import os
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from dsv3.checkpoint.hf import block_scales, names, writing
-from dsv3.checkpoint.hf.assets import read_companions
+from dsv3.checkpoint.hf import block_scales, names, sources, writing
 from dsv3.checkpoint.hf.block_scales import FP8
 from dsv3.checkpoint.hf.folder import Folder
 from dsv3.checkpoint.hf.tensor_files import Spec
-from dsv3.checkpoint.resume.manager import CHECKPOINTS, newest_whole
-from dsv3.checkpoint.resume.step_folder import StepFolder, is_step_folder, step_folders
-from dsv3.checkpoint.resume.training_state import CHUNK_ELEMENTS
 from dsv3.config import Config
 from dsv3.errors import UsageError
-from dsv3.files import file_error, printable, user_path
-from dsv3.parallel.shards import LocalShard
+from dsv3.files import file_error
 
 Progress = Callable[[int, int], None]  # Bytes written so far, and in all.
 
@@ -33,53 +26,21 @@ def convert(
 
     `source` is a Hugging Face folder, a training checkpoint, or a run, for its newest whole one.
     """
-    path = user_path(source)
-    if is_step_folder(path):
-        return _convert_step(path, target, dtype, progress)
-    if not (path / "config.json").exists():
-        for steps in filter(None, map(step_folders, (path / CHECKPOINTS, path))):
-            return newest_whole(steps, lambda step: _convert_step(step, target, dtype, progress))
-    folder = Folder(source).checked()
+    folder = sources.preview(source, masters=True)
+    _check_target(target, folder.path)
+    if dtype == FP8 and any(
+        name.endswith(names.SCALE) for name in (*folder.index, *folder.entries)
+    ):
+        raise _fp8_already(folder)
+    folder = sources.opened(source, folder).verified()
     _check_target(target, folder.path)
     if dtype == FP8 and any(weight.scales for weight in folder.weights.values()):
-        raise file_error(folder.path, "it is FP8 already. Quantising twice only loses precision.")
-    for note in folder.notes:
-        warnings.warn(printable(f"{folder.path}: {note}"), stacklevel=2)
-
-    def read(name: str) -> Tensor:
-        return folder.read(name if name in folder.weights else folder.table[name].source)
-
-    return export(folder.config, read, read_companions(folder.path), target, dtype, progress)
+        raise _fp8_already(folder)
+    return _export(folder, target, dtype, progress)
 
 
-def _convert_step(
-    path: Path, target: Path, dtype: torch.dtype, progress: Progress | None
-) -> dict[str, Spec]:
-    _check_target(target, path)
-    folder = StepFolder(path)
-    folder.verify()
-    config = folder.config
-    table = names.stored_tensors(config)
-
-    def rows(name: str, shape: tuple[int, ...], first: int, count: int) -> Tensor:
-        part = torch.empty(min(count, shape[0] - first), *shape[1:], device="cpu")
-        with folder.reading():
-            folder.reader.fill(
-                [LocalShard(name, part, shape, (first, *[0] * len(shape[1:])), True)]
-            )
-        return part
-
-    experts = lru_cache(maxsize=1)(rows)  # Small experts share a chunk, which is read whole.
-
-    def read(name: str) -> Tensor:
-        source, expert, shape, *_ = table[name]
-        if expert is None:
-            return rows(source, shape, 0, shape[0])
-        count = max(CHUNK_ELEMENTS // math.prod(shape), 1)
-        stack = experts(source, (config.n_routed_experts, *shape), expert - expert % count, count)
-        return stack[expert % count]
-
-    return export(config, read, read_companions(path), target, dtype, progress)
+def _fp8_already(folder: Folder) -> UsageError:
+    return file_error(folder.path, "it is FP8 already. Quantising twice only loses precision.")
 
 
 def _check_target(target: Path, source: Path) -> None:
@@ -88,19 +49,19 @@ def _check_target(target: Path, source: Path) -> None:
     taken = target.is_dir() and any(path.name != writing.STAGING for path in target.iterdir())
     if taken or target.is_file():
         raise file_error(target, "it exists already. Name a new folder, or an empty one.")
+    above = next(path for path in (target, *target.absolute().parents) if path.exists())
+    if not above.is_dir() or not os.access(above, os.W_OK):
+        raise file_error(target, f"{above} is no folder that you can write to. Name another.")
 
 
-def export(
-    config: Config,
-    read: Callable[[str], Tensor],
-    companions: Mapping[str, bytes],
-    target: Path,
-    dtype: torch.dtype,
-    progress: Progress | None = None,
+def _export(
+    folder: Folder, target: Path, dtype: torch.dtype, progress: Progress | None
 ) -> dict[str, Spec]:
-    """Writes a new folder from `read`, which gives each tensor of `names.stored_tensors`."""
-    existed = target.exists()
-    table, specs = names.stored_tensors(config), stored_specs(config, dtype)
+    config, companions, existed = folder.config, folder.companions(), target.exists()
+    table, specs = (
+        names.stored_tensors(config),
+        stored_specs(config, dtype, folder.float32_routers()),
+    )
     plans = writing.plan_files([specs])
     document = writing.config_document(config, _unquantised(dtype), companions)
     if dtype == FP8:
@@ -109,7 +70,10 @@ def export(
     def tensors() -> Iterator[Tensor]:
         done, total = 0, sum(spec.nbytes for spec in specs.values())
         for name, stored in table.items():
-            weight = read(name) if all(stored.shape) else torch.empty(stored.shape, device="cpu")
+            place = name if name in folder.weights else stored.source
+            weight = (
+                folder.read(place) if all(stored.shape) else torch.empty(stored.shape, device="cpu")
+            )
             for tensor in _converted(name, weight, specs[name].dtype):
                 done += tensor.nbytes
                 if progress:
@@ -130,13 +94,17 @@ def export(
     return specs
 
 
-def stored_specs(config: Config, dtype: torch.dtype) -> dict[str, Spec]:
+def stored_specs(
+    config: Config, dtype: torch.dtype, float32: Collection[str] = ()
+) -> dict[str, Spec]:
     """Every tensor of a folder in `dtype`. In FP8, a weight is followed by its scales."""
     specs = {}
     for name, stored in names.stored_tensors(config).items():
         if dtype == FP8 and names.is_quantised(name) and all(stored.shape):
             specs[name] = Spec(FP8, stored.shape)
             specs[name + names.SCALE] = Spec(torch.float32, block_scales.scale_shape(stored.shape))
+        elif name in float32:
+            specs[name] = Spec(torch.float32, stored.shape)
         else:
             specs[name] = Spec(stored.dtype or _unquantised(dtype), stored.shape)
     return specs

@@ -1,6 +1,7 @@
 """Compares a Hugging Face folder with its config from the headers alone, and reads boxes of it."""
 
 import re
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,18 +10,17 @@ import torch
 from torch import Tensor
 
 from dsv3.checkpoint.hf import names
-from dsv3.checkpoint.hf.assets import MODEL_FILES
+from dsv3.checkpoint.hf.assets import read_companions
 from dsv3.checkpoint.hf.block_scales import block_size, dequantise, scale_shape
 from dsv3.checkpoint.hf.tensor_files import DTYPES, Box, Entry, Reader, read_header
-from dsv3.checkpoint.resume.step_folder import is_step_folder
+from dsv3.checkpoint.ranks import Ranks
 from dsv3.config import Config
 from dsv3.errors import UsageError
-from dsv3.files import brief, file_error, read_json
-from dsv3.hub import locate
+from dsv3.files import brief, file_error, printable, read_json
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _PLAIN, _FP8 = ("F32", "BF16", "F16", "F64"), ("F8_E4M3", "F8_E5M2")
-_COMPARED_ROWS = 64
+_COMPARED_AT_ONCE = 2**19  # Elements.
 
 
 class Problem(NamedTuple):
@@ -41,13 +41,10 @@ class Weight(NamedTuple):
 class Folder:
     """A Hugging Face folder, with the problems that its headers show."""
 
-    def __init__(self, source: str | Path, changes: names.Changes | None = None) -> None:
-        self.path = locate(source, MODEL_FILES)
+    def __init__(self, path: Path, changes: names.Changes | None = None) -> None:
+        self.path = path
         if not self.path.is_dir():
             raise file_error(self.path, "this is a file. Name the folder that holds the weights.")
-        if is_step_folder(self.path):
-            fix = "Make a model of it with `dsv3 checkpoint convert`, or go on with --resume."
-            raise file_error(self.path, f"this is a training checkpoint. {fix}")
         stated = Config.load(self.path)
         try:
             self.block = block_size(stated)
@@ -69,7 +66,6 @@ class Folder:
     def checked(self) -> "Folder":
         """Returns this folder, or raises an error that lists its first problems."""
         if not self.problems:
-            self._compare_copies()
             return self
         lines = [f"  {kind}: {name} ({detail})" for kind, name, detail in self.problems[:5]]
         if more := len(self.problems[5:]):
@@ -85,6 +81,29 @@ class Folder:
                 "dsv3.load_weights(model, folder)"
             )
         raise file_error(self.path, "\n".join([f"cannot be loaded. {fix}.", *lines]))
+
+    def verified(self, ranks: Ranks | None = None) -> "Folder":
+        """The folder to read, after the checks that need its values. `ranks` share the reading."""
+        share = (ranks.rank, ranks.size) if ranks else (0, 1)
+        copies = [n for n in self.weights if self.table[n].optional and n != self.table[n].source]
+        found = {name for name in copies if self._differs(name, *share)}
+        found = found.union(*ranks.gather(found) if ranks and copies else ())
+        if names.HEAD in found:
+            cause = f"{names.HEAD} differs from the embedding. Set tie_word_embeddings to false."
+            raise file_error(self.path, cause)
+        for name in sorted(found):
+            note = f"{name} differs from {self.table[name].source}, which is used in its place."
+            warnings.warn(printable(f"{self.path}: {note}"), stacklevel=4)
+        return self
+
+    def companions(self) -> dict[str, bytes]:
+        return read_companions(self.path)
+
+    def float32_routers(self) -> set[str]:
+        """Those among 16-bit weights, as transformers keeps them. Rounding would reroute."""
+        types = {name: self.dtype(name) for name in self.weights if not self.table[name].added}
+        mixed = any(t.itemsize == 2 for name, t in types.items() if self.table[name].dtype is None)
+        return {n for n, t in types.items() if mixed and names.is_router(n) and t == torch.float32}
 
     def read(self, name: str, box: Box | None = None) -> Tensor:
         """A box of a tensor in the published form, dequantised to float32 if it is FP8."""
@@ -160,7 +179,7 @@ class Folder:
         layers = {names.layer_of(name) for name in (*self.entries, *self.index)}
         depths = enumerate(names.prediction_layers(config), 1)
         found = max((depth for depth, layer in depths if layer in layers), default=0)
-        if found == config.num_nextn_predict_layers:
+        if found == config.num_nextn_predict_layers or not layers:
             return config, []
         note = (
             f"config.json has num_nextn_predict_layers={config.num_nextn_predict_layers}, but the "
@@ -231,19 +250,18 @@ class Folder:
             detail = f"and {count - len(files):,} of the {count:,} files of weights"
             self.problems.insert(0, Problem("missing file", INDEX, detail))
 
-    def _compare_copies(self) -> None:
-        """Compares the first rows of each copy of the embedding or head with the original."""
-        for name, stored in self.table.items():
-            if not (stored.optional and name in self.weights and name != stored.source):
-                continue
-            box = slice(0, min(stored.shape[0], _COMPARED_ROWS)), slice(0, stored.shape[1])
-            copy, original = (self.read(n, box).float() for n in (name, stored.source))
-            if torch.allclose(copy, original, rtol=2**-7, equal_nan=True):
-                continue
-            if name == names.HEAD:
-                cause = f"{name} differs from the embedding. Set tie_word_embeddings to false."
-                raise file_error(self.path, cause)
-            self.notes.append(f"{name} differs from {stored.source}, which is used in its place.")
+    def _differs(self, copy: str, rank: int, ranks: int) -> bool:
+        """Compares this rank's share of a copy of the embedding or head with the original."""
+        original, _, (rows, columns), *_ = self.table[copy]
+        alike = self.dtype(copy) == self.dtype(original) and self.dtype(copy).itemsize > 1
+        rtol, atol = (0, 0) if alike else (2**-7, 2**-24)  # One may be rounded from the other.
+        count = max(_COMPARED_AT_ONCE // columns, 1)
+        for first in range(0, rows, count)[rank::ranks]:
+            box = slice(first, min(first + count, rows)), slice(0, columns)
+            ours, theirs = (self.read(name, box).float() for name in (copy, original))
+            if not torch.allclose(ours, theirs, rtol, atol, equal_nan=True):
+                return True
+        return False
 
     def _report(self, kind: str, name: str, detail: str) -> None:
         self.problems.append(Problem(kind, name, detail))

@@ -9,7 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dsv3.checkpoint.hf.names import EMBEDDING, Table, local_parts, split_experts, stored_shards
+from dsv3.checkpoint.hf.names import (
+    EMBEDDING,
+    Table,
+    is_router,
+    local_parts,
+    split_experts,
+    stored_shards,
+)
 from dsv3.checkpoint.hf.tensor_files import Box, Spec
 from dsv3.checkpoint.ranks import Ranks
 from dsv3.errors import UsageError
@@ -47,7 +54,14 @@ class Gathering:
                         del self.local[name]
         self.sources = {name: s.source if s.optional else name for name, s in table.items()}
         self._check(table)
-        dtypes = {source: dtype or own for spans in held for source, _, own in spans}
+        own = {source: kind for spans in held for source, _, kind in spans}
+        dtypes = {source: dtype or kind for source, kind in own.items()}
+        if dtype and dtype.itemsize == 2:  # Float32 routers among 16-bit weights are not rounded.
+            ours = own.keys() & {stored.source for stored in table.values() if not stored.added}
+            mixed = vars(model).get("float32_routers") or any(own[n].itemsize == 2 for n in ours)
+            dtypes |= {
+                n: t for n, t in own.items() if mixed and is_router(n) and t == torch.float32
+            }
         self.specs = {}
         for name, stored in table.items():
             usual = stored.dtype or dtypes.get(stored.source, dtypes[EMBEDDING])

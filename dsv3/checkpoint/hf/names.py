@@ -125,6 +125,10 @@ def is_quantised(name: str) -> bool:
     return re.search(r"\.(self_attn|mlp)\..*_proj\w*\.weight$", name) is not None
 
 
+def is_router(name: str) -> bool:
+    return name.endswith(".mlp.gate.weight")
+
+
 def prediction_layers(config: Config) -> range:
     first = config.num_hidden_layers
     return range(first, first + config.num_nextn_predict_layers)

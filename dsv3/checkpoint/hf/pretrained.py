@@ -1,6 +1,6 @@
 """Loads and saves Hugging Face folders, on one rank or under any layout."""
 
-import warnings
+import gc
 from collections import deque
 from functools import partial
 from pathlib import Path
@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from dsv3.checkpoint.hf import fp8_models, names, writing
-from dsv3.checkpoint.hf.assets import companions_of, remember_companions, with_tokenizer
+from dsv3.checkpoint.hf import fp8_models, names, sources, writing
+from dsv3.checkpoint.hf.assets import companions_of, with_tokenizer
 from dsv3.checkpoint.hf.block_scales import BLOCK, FP8, quantization_config
 from dsv3.checkpoint.hf.folder import Folder
 from dsv3.checkpoint.hf.gathering import Gathering
+from dsv3.checkpoint.hf.token_ids import GENERATION
 from dsv3.checkpoint.ranks import Ranks
 from dsv3.config import Config
 from dsv3.data.tokenizer import Tokenizer
 from dsv3.errors import UsageError
-from dsv3.files import file_error, printable, user_path
+from dsv3.files import file_error, user_path
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.build import build
 from dsv3.parallel.layout import Layout
@@ -36,38 +37,50 @@ def load_pretrained(
 ) -> DeepseekV3:
     """The model in a Hugging Face folder, or in the hub repository of that name.
 
+    A training checkpoint serves too, and so does a run's folder, for its newest state.
     FP8 weights are dequantised to `dtype`, by default float32. With `fp8` they stay as they are,
     a folder that has none is quantised, and the other weights default to the folder's type.
     Under a `layout`, each rank reads only its own part.
     `config` replaces the folder's own, to keep only the first few layers or to use a subclass.
     """
     writing.check_dtype(dtype or torch.float32)
-    source = _open(folder)
+    source = sources.preview(folder)
     options = {"layout": layout, "device": device, "backend": backend}
+    if sources.lacks_weights(folder, source):
+        try_building(source, config or source.config, dtype, fp8, **options)
+    source = sources.opened(folder, source)
     return load_from(source, config or source.config, dtype, fp8, **options)
+
+
+def try_building(
+    source: Folder, config: Config, dtype: torch.dtype | None, fp8: bool, **options: Any
+) -> None:
+    """Refuses a config, a layout or a size that cannot work, before any weight is fetched."""
+    places_in(source, config)
+    if fp8:
+        types = fp8_models.usual_types(config)
+        fp8_models.build_with(config, types, dtype=dtype or torch.bfloat16, **options)
+    else:
+        build(config, dtype=dtype or torch.float32, **options)
+    gc.collect()  # A sharded model refers to itself, and its memory is needed for the real one.
 
 
 def load_from(
     source: Folder, config: Config, dtype: torch.dtype | None, fp8: bool, **options: Any
 ) -> DeepseekV3:
-    places = _places(config, source)
+    places = places_in(source, config)
     if fp8:
         types = fp8_models.folder_types(config, source, places)
         dtype = dtype or fp8_models.widest_type(types)
         model = fp8_models.build_with(config, types, dtype=dtype, **options)
     else:
         model = build(config, dtype=dtype or torch.float32, **options)
-    _fill(model, source, places)
+    fill(model, source)
     return model
 
 
-def folder_config(folder: str | Path) -> Config:
-    """Checks a folder and returns its config, without any MTP module that its files lack."""
-    return _open(folder).config
-
-
 def load_weights(model: DeepseekV3, folder: str | Path) -> None:
-    """Loads a Hugging Face folder into a model that you built, with or without `parallelize`.
+    """Loads a folder, run or checkpoint into a model that you built, with or without `parallelize`.
 
     This is how a model with modules of your own is loaded: it must have the same ones as the
     model that was saved. Every rank must call it. A folder that does not match changes nothing.
@@ -77,8 +90,10 @@ def load_weights(model: DeepseekV3, folder: str | Path) -> None:
             "A model on the meta device has no room for weights. Parallelize it first."
         )
     stages = Ranks(model) if parallel_of(model).layout.pp > 1 else None
-    source = Folder(folder, names.changes_of(model, stages)).checked()
-    _fill(model, source, _places(model.config, source))
+    source = sources.preview(folder, names.changes_of(model, stages))
+    if sources.lacks_weights(folder, source):
+        places_in(source, model.config)
+    fill(model, sources.fetched(folder, source).checked())
 
 
 def save_pretrained(
@@ -91,7 +106,8 @@ def save_pretrained(
     """Writes a folder that transformers loads, in `dtype` or else the model's own.
 
     Every rank of a sharded model must call it, and all must see the same folder. The tokenizer
-    and generation config of the folder that the model came from are saved with it. Weights that
+    and generation config of the folder that the model came from are saved with it. With a
+    `tokenizer`, the saved configs state its start and end tokens. Weights that
     are held in FP8 stay so, and that model's other tensors default to their folder's types.
     Parameters and persistent buffers that you added are saved under their names; `load_weights`
     reads such a folder.
@@ -117,7 +133,10 @@ def save_pretrained(
             raise
         deque(tensors, maxlen=0)  # What is left to send.
         if ranks.rank == 0:
-            files = with_tokenizer(companions_of(model), tokenizer)
+            files = companions_of(model)
+            if tokenizer and (target / GENERATION).is_file():  # It stays, so it must agree too.
+                files.setdefault(GENERATION, (target / GENERATION).read_bytes())
+            files = with_tokenizer(files, tokenizer)
             main_dtype = gathering.specs[names.EMBEDDING].dtype
             config = writing.config_document(model.config, main_dtype, files)
             if FP8 in fixed.values():
@@ -135,18 +154,11 @@ def save_pretrained(
     ranks.together(lambda: writing.publish(target), first_only=True)
 
 
-def _open(folder: str | Path) -> Folder:
-    source = Folder(folder).checked()
-    for note in source.notes:
-        warnings.warn(printable(f"{source.path}: {note}"), stacklevel=3)
-    return source
-
-
 def _table(config: Config, source: Folder) -> names.Table:
     return source.table if config == source.config else names.stored_tensors(config, source.changes)
 
 
-def _places(config: Config, source: Folder) -> dict[str, str]:
+def places_in(source: Folder, config: Config) -> dict[str, str]:
     """The folder's name for each tensor of a model with `config`, which may have fewer layers."""
     places, shift = {}, source.config.num_hidden_layers - config.num_hidden_layers
     for name, stored in _table(config, source).items():
@@ -174,13 +186,17 @@ def _places(config: Config, source: Folder) -> dict[str, str]:
 
 
 @torch.no_grad()
-def _fill(model: DeepseekV3, source: Folder, places: dict[str, str]) -> None:
-    remember_companions(model, source.path)
+def fill(model: DeepseekV3, source: Folder) -> None:
+    """Every rank of a sharded model must call it, with a folder that has been checked."""
+    places = places_in(source, model.config)
+    source = source.verified(Ranks(model))
+    kept = source.float32_routers()
+    vars(model).update(companions=source.companions(), float32_routers=bool(kept))
     for layer, router in model.routers().items():
-        # transformers keeps the routers of a 16-bit model in float32. Rounding would reroute.
-        place = places.get(f"model.layers.{layer}.mlp.gate.weight")
-        kept = place and source.dtype(place) == torch.float32
-        if kept and router.weight.itemsize == source.dtype(names.EMBEDDING).itemsize == 2:
+        if (
+            router.weight.itemsize == 2
+            and places.get(f"model.layers.{layer}.mlp.gate.weight") in kept
+        ):
             router.float()
     table = _table(model.config, source)
     usual = {name: stored for name, stored in table.items() if not stored.added}

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsv3.checkpoint.hf.assets import is_tokenizer_file
+from dsv3.checkpoint.hf import token_ids
+from dsv3.checkpoint.hf.assets import is_tokenizer_file, mapped_code
 from dsv3.checkpoint.hf.folder import INDEX, SINGLE_FILE
 from dsv3.checkpoint.hf.tensor_files import Spec, write_file
 from dsv3.checkpoint.resume.step_folder import write_durably
@@ -58,16 +59,16 @@ def config_document(
     config: Config, dtype: torch.dtype, files: Mapping[str, bytes]
 ) -> dict[str, Any]:
     """config.json for unquantised weights of `dtype`, with the assets `files` beside it."""
-    document = config.to_dict()
+    document = config.to_dict() | token_ids.document(files, "config.json")
     document.pop("quantization_config", None)
     document["torch_dtype"] = str(dtype).removeprefix("torch.")
     if "dtype" in document:  # As newer versions of transformers call it.
         document["dtype"] = document["torch_dtype"]
-    classes = document.get("auto_map")
-    if isinstance(classes, dict):
-        modules = {str(name).partition(".")[0] for name in classes.values()}
-        if any(f"{module}.py" not in files and "--" not in module for module in modules):
-            del document["auto_map"]  # It would send loaders to code that is not there.
+    match document.get("auto_map"):
+        case {"AutoTokenizer": _, **others} if others and mapped_code(document) - files.keys():
+            document["auto_map"] = others  # The model's code outlasts a tokenizer that is replaced.
+    if mapped_code(document) - files.keys():
+        del document["auto_map"]  # It would send loaders to code that is not there.
     if document["model_type"] == OWN_MODEL_TYPE:
         document.pop("auto_map", None)
         warnings.warn(
@@ -117,21 +118,27 @@ def describe(
         places = {name: file for file, specs in files.items() for name in specs}
         documents[INDEX] = {"metadata": {"total_size": size}, "weight_map": places}
     texts = {n: json.dumps(d, indent=2, sort_keys=True) + "\n" for n, d in documents.items()}
-    for name, data in ({n: text.encode() for n, text in texts.items()} | dict(companions)).items():
+    for name, data in (dict(companions) | {n: text.encode() for n, text in texts.items()}).items():
         with _writing_to(target):
+            (target / STAGING / name).parent.mkdir(parents=True, exist_ok=True)
             write_durably(target / STAGING / name, data)
 
 
 def publish(target: Path) -> None:
     """Moves the finished files into place. Files that are no part of a model stay."""
-    new = sorted((target / STAGING).iterdir(), key=lambda path: path.name == "config.json")
+    staged = (path for path in (target / STAGING).rglob("*") if path.is_file())
+    new = sorted(
+        (path.relative_to(target / STAGING) for path in staged), key=Path("config.json").__eq__
+    )
     old = [target / "config.json", target / SINGLE_FILE, target / INDEX]
     old += target.glob("model-[0-9]*-of-[0-9]*.safetensors")
     if (target / "config.json").exists() and any(is_tokenizer_file(path.name) for path in new):
         old += (target / name for name in TOKENIZER_FILES)
+        old += target.glob("additional_chat_templates/*.jinja")
     with _writing_to(target):
         for path in old:
             path.unlink(missing_ok=True)
         for path in new:
-            path.replace(target / path.name)
-        (target / STAGING).rmdir()
+            (target / path).parent.mkdir(parents=True, exist_ok=True)
+            (target / STAGING / path).replace(target / path)
+    discard(target)

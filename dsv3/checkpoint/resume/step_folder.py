@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,10 +20,12 @@ from dsv3.checkpoint.resume.chunks import METADATA, Reader
 from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.files import brief, file_error, printable
+from dsv3.run_states import CONFIG, STATE, SUMS, check_sum, read_sums
+from dsv3.run_states import step_folders as step_folders
 
 FORMAT = 1
-SUMS, STATE, CONFIG = "SHA256SUMS", "state.json", "config.json"
-_SUM_LINE = "([0-9a-f]{64})  ([^/\0\n]+)\n"
+# config.json has the tokenizer's ids for these. state.json has those that the run was given.
+_TOKEN_IDS = "bos_token_id", "eos_token_id"
 
 
 class DamagedError(UsageError):
@@ -45,7 +47,7 @@ class StepFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         with self.reading():
-            self.sums = _read_sums(path / SUMS)
+            self.sums = read_sums(path)
             self._verify(STATE)
             state = json.loads((path / STATE).read_bytes())
             version = state["format"]
@@ -59,6 +61,7 @@ class StepFolder:
             self._verify(CONFIG)
             self._verify(METADATA)
             self.config = Config.load(path / CONFIG)
+            self.given = replace(self.config, **state.get("token_ids", {}))
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Reads this rank's share of the files."""
@@ -73,9 +76,9 @@ class StepFolder:
 
     def require_model(self, config: Config) -> None:
         changed = [
-            f"{name}={getattr(self.config, name)}, not {getattr(config, name)}"
+            f"{name}={getattr(self.given, name)}, not {getattr(config, name)}"
             for name in (field.name for field in fields(Config) if field.compare)
-            if getattr(self.config, name) != getattr(config, name)
+            if getattr(config, name) not in (getattr(self.given, name), getattr(self.config, name))
         ]
         if changed:
             raise file_error(
@@ -99,21 +102,7 @@ class StepFolder:
             raise DamagedError(printable(f"{self.path} is damaged: {cause}.")) from None
 
     def _verify(self, name: str) -> None:
-        if name not in self.sums:
-            raise ValueError(f"{SUMS} is cut off, or does not list {name}")
-        with _regular(self.path / name).open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != self.sums[name]:
-                raise ValueError(f"{name} does not match its checksum")
-
-
-def is_step_folder(path: Path) -> bool:
-    return any(path.glob("*.distcp")) and not any(path.glob("*.safetensors"))
-
-
-def step_folders(checkpoints: Path) -> list[Path]:
-    """The newest first."""
-    found = (re.fullmatch("step-([0-9]+)", path.name) for path in checkpoints.glob("step-*"))
-    return [checkpoints / m[0] for m in sorted(filter(None, found), key=lambda m: -int(m[1]))]
+        check_sum(self.path, name, self.sums)
 
 
 def seal(
@@ -128,13 +117,19 @@ def seal(
         cause = f"rank 0 cannot see {min(unseen)}. Give --out a folder that all machines share."
         raise file_error(folder.parent, cause)
     # state.json is listed last, so that a list that is cut short lacks it.
-    documents = {CONFIG: config.to_dict(), STATE: {"format": FORMAT, **position._asdict()}}
+    given = {name: getattr(config, name) for name in _TOKEN_IDS}
+    documents = {
+        CONFIG: config.to_dict() | json.loads(companions.get(CONFIG, "{}")),
+        STATE: {"format": FORMAT, **position._asdict(), "token_ids": given},
+    }
     files = {**companions, **{n: json.dumps(d, indent=1).encode() for n, d in documents.items()}}
     sums = {**sums, **{name: hashlib.sha256(data).hexdigest() for name, data in files.items()}}
     files[SUMS] = os.fsencode("".join(f"{digest}  {name}\n" for name, digest in sums.items()))
     for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         write_durably(folder / name, data)
-    sync_folder(folder)
+    for parent in {(folder / name).parent for name in files}:
+        sync_folder(parent)
 
 
 def write_durably(path: Path, data: bytes, mode: str = "wb") -> None:
@@ -152,16 +147,3 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def _regular(path: Path) -> Path:
-    if not path.is_file():
-        raise ValueError(f"{path.name} is missing")
-    return path
-
-
-def _read_sums(path: Path) -> dict[str, str]:
-    text = os.fsdecode(_regular(path).read_bytes())
-    if not re.fullmatch(f"(?:{_SUM_LINE})+", text):
-        raise ValueError(f"{SUMS} is cut off or garbled")
-    return {name: digest for digest, name in re.findall(_SUM_LINE, text)}
