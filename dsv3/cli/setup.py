@@ -56,7 +56,8 @@ class Setup:
         self.join()
         if not (self.source and sources.lacks_weights(self.args.model, self.source)):
             return
-        options = self._options(training) | {"training": training}
+        options = self._options(training)
+        options["training"] = training
         try_building(self.source, self.config, fp8=self.fp8 and not training, **options)
         self.source = sources.opened(self.args.model, self.source)
         self.folder, self.config = self.source.path, _config(self.args, self.source)
@@ -140,7 +141,7 @@ def set_up(args: Namespace) -> Setup:
 
         require_fp8(get_backend(args.backend), device)
     source = _preview(args) if path and path.is_dir() else None
-    folder, config = source and source.path, _config(args, source) if source else config
+    folder, config = (source.path, _config(args, source)) if source else (None, config)
     return Setup(
         config,
         folder,

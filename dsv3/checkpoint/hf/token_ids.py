@@ -60,7 +60,7 @@ def as_taught(files: Files, before: Files, tokenizer: Tokenizer | None = None) -
         own |= {EOS: tokenizer.eos_id}
     stale = {number for number, token in was.items() if now.get(number) != token}
     presets = [(preset.get(BOS), preset.get(EOS)) for preset in PRESETS.values()]
-    pair = config.get(BOS), config.get(EOS)
+    pair: tuple[Any, Any] = config.get(BOS), config.get(EOS)
     if now and not was and pair in presets and not isinstance(tokenizer, ByteTokenizer):
         added = document(files, TOKENIZER).get("added_tokens", ())
         stale = {*pair} - {token["id"] for token in added}  # They are a preset's, and words here.
