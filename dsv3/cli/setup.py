@@ -49,13 +49,16 @@ class Setup:
 
         `config` then loses any MTP module that the files turn out to lack.
         """
-        from dsv3.checkpoint.hf import sources
+        from dsv3.checkpoint.hf import sources, writing
         from dsv3.checkpoint.hf.pretrained import try_building
         from dsv3.generation.batch import check_supported
+        from dsv3.parallel.launch import on_rank_zero
 
         self.join()
         if not (self.source and sources.lacks_weights(self.args.model, self.source)):
             return
+        if out := getattr(self.args, "out", None):
+            on_rank_zero(lambda: writing.require_writable(user_path(out)))
         options = self._options(training)
         options["training"] = training
         try_building(self.source, self.config, fp8=self.fp8 and not training, **options)

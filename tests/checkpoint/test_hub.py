@@ -49,6 +49,7 @@ def without_prediction(folder):
         (f"{TRAIN} --micro-batch-size 3", "micro"),
         (f"{TRAIN} --data absent.txt", "absent.txt"),
         (f"{TRAIN} --out tokens.npy", "this is a file"),
+        (f"{TRAIN} --out tokens.npy/run", "tokens.npy/run"),
         (f"{TRAIN} --set hidden_size=40", "Its weights are for hidden_size=36"),
         (f"{VERIFY} --micro-batch-size 3", "micro"),
         (f"{GENERATE} --prompt-ids 99", "token 99"),

@@ -35,9 +35,8 @@ def add_job_flags(parser: ArgumentParser, counts: bool = True) -> None:
     flags.add_model_flags(parser)
     flags.add_batch_flags(parser)
     flags.add_layout_flags(parser)
-    parser.flags[
-        "--device"
-    ].help = "the device to plan for (default: cuda, even on a machine without one)"  # type: ignore[attr-defined]
+    device = parser.flags["--device"]  # type: ignore[attr-defined]
+    device.help = "the device to plan for (default: cuda, even on a machine without one)"
     parser.add_argument(
         "--world-size",
         type=flags.at_least(1),

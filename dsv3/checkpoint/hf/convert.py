@@ -1,7 +1,6 @@
 """Converts weights to another dtype, holding one output file in memory at a time."""
 
 import contextlib
-import os
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
@@ -49,9 +48,7 @@ def _check_target(target: Path, source: Path) -> None:
     taken = target.is_dir() and any(path.name != writing.STAGING for path in target.iterdir())
     if taken or target.is_file():
         raise file_error(target, "it exists already. Name a new folder, or an empty one.")
-    above = next(path for path in (target, *target.absolute().parents) if path.exists())
-    if not above.is_dir() or not os.access(above, os.W_OK):
-        raise file_error(target, f"{above} is no folder that you can write to. Name another.")
+    writing.require_writable(target)
 
 
 def _export(

@@ -5,6 +5,7 @@ give way, and config.json, without which nothing loads a folder, is the last fil
 """
 
 import json
+import os
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
@@ -35,6 +36,13 @@ Files = dict[str, dict[str, Spec]]  # The tensors of each file, in order.
 def check_dtype(dtype: torch.dtype) -> None:
     if dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         raise UsageError(f"dtype must be one like torch.float32 or torch.bfloat16, not {dtype!r}.")
+
+
+def require_writable(target: Path) -> None:
+    """Refuses a folder that could not be made, without making it."""
+    above = next(path for path in (target, *target.absolute().parents) if path.exists())
+    if not above.is_dir() or not os.access(above, os.W_OK):
+        raise file_error(target, f"{above} is no folder that you can write to. Name another.")
 
 
 def plan_files(shares: list[dict[str, Spec]]) -> list[Files]:
