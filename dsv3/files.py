@@ -61,6 +61,10 @@ def line_of(text: str, keys: Iterable[str]) -> int | None:
 
 def user_path(source: Path | str) -> Path:
     """`source` with `~` expanded. Unlike pathlib, it takes `~draft.txt` for a file's name."""
+    if source == "":  # pathlib would take it for the working folder.
+        raise UsageError(
+            "'' is no file or folder: the path is empty. For the working folder, use '.'."
+        )
     return Path(os.path.expanduser(source))  # noqa: PTH111
 
 

@@ -1,15 +1,19 @@
 """How a command ends when something goes wrong: the first error is shown, and only that one."""
 
+import errno
 import os
 import re
 import sys
 import traceback
 from pathlib import Path
+from typing import TextIO
 
+from dsv3.cli.output import discard, signal_for
 from dsv3.errors import NotFiniteError, UsageError
 from dsv3.files import brief, printable
 
 _LOST_PEER = re.compile("timed out|wait timeout|connection (closed|reset)|broken pipe", re.I)
+_NO_MEMORY = re.compile("can't allocate memory|Cannot allocate memory|out of memory|bad_alloc")
 
 
 def report(error: BaseException) -> int:
@@ -17,10 +21,16 @@ def report(error: BaseException) -> int:
     ranks = int(os.getenv("WORLD_SIZE", "1"))
     message, status = _describe(error, f"rank {os.getenv('RANK')}: " if ranks > 1 else "")
     _print_if_first(message)
+    _write(sys.stdout, "")
     if ranks > 1:  # An orderly exit would wait for collectives that may never finish.
-        sys.stdout.flush()
         os._exit(status)
     return status
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's allocator for the CPU raises a plain RuntimeError."""
+    by_torch = isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
+    return by_torch or isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.ENOMEM
 
 
 def _describe(error: BaseException, rank: str) -> tuple[str, int]:
@@ -30,6 +40,14 @@ def _describe(error: BaseException, rank: str) -> tuple[str, int]:
     for cause in causes:
         if isinstance(cause, UsageError | NotFiniteError):
             return f"error: {printable(cause)}", 2 if isinstance(cause, UsageError) else 1
+        if is_out_of_memory(cause):
+            detail = printable(cause).partition("\n")[0] or type(cause).__name__
+            return (
+                f"error: {rank}out of memory. Use a shorter --seq-len, a smaller batch or "
+                f"--micro-batch-size, or a smaller model; `dsv3 memory` sizes a run. ({detail})"
+            ), 2
+    if isinstance(error, BrokenPipeError):  # The reader has had enough, as `head` does.
+        return "", 128 + signal_for(error)
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted.", 130
     if isinstance(error, OSError) and error.errno:
@@ -48,7 +66,7 @@ def _print_if_first(message: str) -> None:
     # torchrun gives each rank this file, in a folder of its own beside the others'.
     own = Path(os.getenv("TORCHELASTIC_ERROR_FILE", ""))
     if len(own.parents) < 3 or not own.parents[1].is_dir():
-        print(message, file=sys.stderr, flush=True)
+        _write(sys.stderr, message)
         return
     import fcntl
 
@@ -56,5 +74,13 @@ def _print_if_first(message: str) -> None:
         # The others wait for the lock: once one of them exits, torchrun ends all.
         fcntl.flock(shown, fcntl.LOCK_EX)
         if not os.fstat(shown.fileno()).st_size:
-            print(message, file=sys.stderr, flush=True)
+            _write(sys.stderr, message)
             print(message, file=shown, flush=True)
+
+
+def _write(stream: TextIO, line: str) -> None:
+    """Flushes the stream, after the line if there is one. The stream itself may be the fault."""
+    try:
+        print(line, end="\n" * bool(line), file=stream, flush=True)
+    except OSError:
+        discard(stream)

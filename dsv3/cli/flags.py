@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
 from dataclasses import fields
@@ -171,7 +172,7 @@ class Batch(NamedTuple):
     seq_len: int
 
 
-def batch_from(args: Namespace, layout: Layout, config: Config) -> Batch:
+def batch_from(args: Namespace, layout: Layout, config: Config, warn: bool = True) -> Batch:
     """For a resolved layout. What the user left open is made to fit; what they gave is checked."""
     dp, multiple = layout.dp or 1, layout.sequence_multiple
     usual = min(SEQ_LEN, config.max_position_embeddings)
@@ -188,7 +189,32 @@ def batch_from(args: Namespace, layout: Layout, config: Config) -> Batch:
         raise UsageError(
             f"dp={dp} does not divide a batch size of {size}; use {_around(size, dp)}."
         )
-    return Batch(size, layout.micro_batch_size(size // dp, args.micro_batch_size), seq_len)
+    micro_size = layout.micro_batch_size(size // dp, args.micro_batch_size)
+    if warn:
+        warn_of_length(seq_len, config)
+    return Batch(size, micro_size, seq_len)
+
+
+def warn_of_length(seq_len: int, config: Config, origin: str = "") -> None:
+    """Where it is past the model's context. `origin` is a sentence on where the length is from."""
+    limit, yarn = config.max_position_embeddings, config.rope_scaling
+    if seq_len <= limit:
+        return
+    original = yarn.original_max_position_embeddings if yarn else limit
+    warnings.warn(
+        f"A sequence length of {seq_len} is past the model's max_position_embeddings of {limit}. "
+        f"{origin}To extend its context with YaRN, add --set "
+        f"rope_scaling.factor={max(-(-seq_len // original), yarn.factor if yarn else 1):g} --set "
+        f"rope_scaling.original_max_position_embeddings={original} --set "
+        f"max_position_embeddings={seq_len}",
+        stacklevel=1,
+    )
+
+
+def launcher(ranks: int, per_node: int) -> str:
+    """The start of a command for several ranks. With several nodes it needs two shell variables."""
+    nodes = f" --nnodes {ranks // per_node} --node-rank $NODE --master-addr $FIRST_NODE"
+    return f"torchrun --nproc-per-node {per_node}{nodes * (ranks > per_node)} -m dsv3.run"
 
 
 def _around(number: int, multiple: int) -> str:

@@ -1,7 +1,6 @@
 """Choosing a command, reading its flags, and running it."""
 
 import argparse
-import io
 import json
 import sys
 import warnings
@@ -11,13 +10,14 @@ from typing import Any, NoReturn
 
 from dsv3 import __version__
 from dsv3.cli.failure import report
-from dsv3.cli.output import say, show_warning
+from dsv3.cli.output import prepare_streams, say, show_warning
 from dsv3.config import parse_setting
 from dsv3.errors import UsageError, suggestion
 from dsv3.files import brief, file_error, line_of, parse_toml, read_text
 
 RANK_COMMANDS = {name: f"dsv3.cli.{name}" for name in ("train", "verify", "generate")}
 MAX_OPTION_CHARACTERS = 2**20
+_PATHS_OR_NAMES = "model", "tokenizer", "folder", "source"  # They take a hub name too.
 _ROPE_TYPE = "type", "rope_type"
 
 
@@ -41,6 +41,17 @@ class Parser(argparse.ArgumentParser):
         vars(parsed).setdefault("innermost", self)
         return parsed, unknown
 
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        sys.stdout.flush()  # After --help, while a closed pipe can still be handled.
+        super().exit(status, message)
+
+    def _get_value(self, action: argparse.Action, arg_string: str) -> Any:
+        """Refuses an empty path, which pathlib would take for the working folder."""
+        if not arg_string and (action.type is Path or action.dest in _PATHS_OR_NAMES):
+            fix = "If it comes from a shell variable, set that; the working folder is '.'."
+            raise argparse.ArgumentError(action, f"the path is empty. {fix}")
+        return super()._get_value(action, arg_string)
+
     def _check_value(self, action: argparse.Action, value: Any) -> None:
         """Adds the nearest choice, as argparse itself can from Python 3.14."""
         try:
@@ -59,8 +70,7 @@ def main(
 ) -> int:
     """`commands` maps each name to its module."""
     argv = sys.argv[1:] if argv is None else argv
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every locale has ×, or a user's letters.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    prepare_streams()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning
@@ -95,6 +105,7 @@ def parse(
         options = _flags_from(args.config, args, choices.choices.get("train", parser))
         args = parser.parse_args([*argv[:words], *options, *argv[words:]])
     del args.innermost
+    args.program = program
     return args
 
 

@@ -1,18 +1,42 @@
 """What commands print. Under torchrun only rank 0 speaks."""
 
+import errno
+import io
 import json
 import math
 import os
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TextIO
 
 from dsv3.files import printable
 
 
 def speaks() -> bool:
     return os.getenv("RANK", "0") == "0"
+
+
+def prepare_streams() -> None:
+    """A stream that was closed, as by `2>&-`, must not leave its descriptor to one of our files."""
+    for name in "stdin", "stdout", "stderr":
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open("r+", errors="replace"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every locale has ×, or a user's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def discard(stream: TextIO) -> None:
+    """Sends all further text nowhere. Python would otherwise fail again as it flushes at exit."""
+    with suppress(OSError), Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def signal_for(error: OSError) -> int:
+    """What a failed write counts as: SIGHUP where the terminal has gone, or else SIGPIPE."""
+    return 1 if error.errno == errno.EIO else 13
 
 
 def say(text: str, *, aside: bool = False) -> None:
@@ -50,7 +74,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: 
         table.add_column(title, justify="right" if position >= right else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+    console = Console(width=None if sys.stdout.isatty() else 1000)
+    with console.capture() as drawn:  # On a closed pipe rich would exit with 1, a failed check.
+        console.print(table)
+    print(drawn.get(), end="", flush=True)
 
 
 def _finite(value: Any) -> Any:

@@ -93,24 +93,33 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     setup = set_up(args)
-    from dsv3.checkpoint.resume.manager import resumable
-    from dsv3.data.batches import load_data, ready_made_length
+    from dsv3.checkpoint.resume.manager import CHECKPOINTS
+    from dsv3.checkpoint.resume.step_folder import step_folders
+    from dsv3.cli.resuming import Command
+    from dsv3.data.batches import load_data
     from dsv3.data.tokenizer import ByteTokenizer
     from dsv3.parallel.launch import on_rank_zero
-    from dsv3.training import board, loop, run_folder
+    from dsv3.training import board, fingerprints, loop, run_folder
     from dsv3.training.run import Run
 
     if args.tensorboard:
         board.writer_class()  # Refused now, if it is missing.
     args.out = args.out and user_path(args.out)
-    args.seq_len = args.seq_len or ready_made_length(args.data)
-    batch = flags.batch_from(args, setup.layout, setup.config)
     tokenizer = _tokenizer(args, setup)
+    add_arguments(parser := ArgumentParser("dsv3 train"))
+    command = Command(parser, args, setup.config, tokenizer)
+    if args.resume and args.out:
+        command.require_same_model(args.out)
+    batch = _batch(args, setup)
     sizes = {"seq_len": batch.seq_len, "vocab_size": setup.config.vocab_size}
     data = load_data(args.data, args.eval_data, tokenizer or ByteTokenizer(), **sizes)
+    origin = {"command": command.spelt(), "data_path": args.data and str(args.data)}
+    origin["tokens"] = fingerprints.of_tokens(data[0], args.data and user_path(args.data))
     setup.join()
     on_rank_zero(lambda: run_folder.check(args.out, args.resume))
-    saved = args.resume and args.out and on_rank_zero(lambda: resumable(args.out, setup.config))
+    if args.resume and not args.out:
+        on_rank_zero(command.warn_of_missing_out)
+    saved = args.resume and args.out and on_rank_zero(lambda: step_folders(args.out / CHECKPOINTS))
     model = setup.model(training=True, filled=not saved)
 
     if args.lr is None:
@@ -119,42 +128,81 @@ def run(args: Namespace) -> int:
     recipe = loop.Recipe(**{field.name: getattr(args, field.name) for field in fields(loop.Recipe)})
     trainer = recipe.trainer(model, setup.dtype)
     with run_folder.claimed(args.out, args.resume) as out:
-        job = Run(trainer, recipe, data, tokenizer, out, args.keep_checkpoints, args.data)
-        resumed = args.resume and job.resume()
+        job = Run(trainer, recipe, data, tokenizer, out, args.keep_checkpoints, origin)
+        resumed = args.resume and job.resume(command.review)
         if saved and not resumed:
             raise UsageError(f"The checkpoints in {out} were removed just now. Start again.")
-        say(f"Training {args.model} with {setup.describe(model, batch.seq_len)}", aside=args.json)
-        say(
-            f"{recipe.steps} steps of {batch.size} × {batch.seq_len} tokens, "
-            f"from {len(data[0]):,} sequences, into {out}",
-            aside=args.json,
+        if not resumed:
+            on_rank_zero(lambda: run_folder.keep_command(out, origin["command"]))
+        with Signals() as signals:
+            for line in _opening(job, args, setup):
+                say(line, aside=args.json)
+            return _finish(job, args, signals, model.backend.on(setup.device).name)
+
+
+def _batch(args: Namespace, setup: Setup) -> flags.Batch:
+    """It is checked against the layout, the memory and the model's context."""
+    from dsv3.data.token_files import is_token_file, open_token_file
+    from dsv3.parallel.build import require_step_room
+
+    origin, path = "", args.data and user_path(args.data)
+    if path and is_token_file(path) and len(shape := open_token_file(path).shape) == 2:
+        args.seq_len = args.seq_len or shape[1] - 1
+        origin = (
+            f"{args.data} has shape {list(shape)}, and each row is one sequence; for another "
+            "length, save its ids as one stream, with `.reshape(-1)`. "
         )
-        if resumed:
-            say(f"Resuming from the checkpoint of step {job.position.step}", aside=args.json)
-        elif args.resume:
-            say(f"No checkpoint in {out} to resume from; starting at step 1", aside=args.json)
-        return _finish(job, args, model.backend.on(setup.device).name)
+    try:
+        batch = flags.batch_from(args, setup.layout, setup.config, warn=False)
+        require_step_room(setup.config, setup.layout, batch, setup.device, setup.dtype, setup.fp8)
+    except UsageError as error:
+        raise UsageError(f"{error} {origin}".rstrip()) from None
+    flags.warn_of_length(batch.seq_len, setup.config, origin)
+    return batch
 
 
-def _finish(job: "Run", args: Namespace, backend: str) -> int:
+def _opening(job: "Run", args: Namespace, setup: Setup) -> Iterator[str]:
+    from dsv3.data.batches import ready_made_length
+
+    count = len(job.data[0])
+    shape = f" (the rows of an array of shape {[count, args.seq_len + 1]})"
+    yield f"Training {args.model} with {setup.describe(job.trainer.model, args.seq_len)}"
+    yield (
+        f"{args.steps} steps of {args.batch_size} × {args.seq_len} tokens, "
+        f"from {count:,} sequences{shape * bool(ready_made_length(args.data))}, into {job.out}"
+    )
+    if job.position.step:
+        yield f"Resuming from the checkpoint of step {job.position.step}"
+    elif args.resume:
+        yield f"No checkpoint in {job.out} to resume from; starting at step 1"
+    if not (job.position.step or setup.folder):
+        yield "The weights are random; for trained ones, give --model a folder or hub name"
+    if not args.data:
+        yield "The text is a sample, from Python's manual; to train on your own, give --data"
+
+
+def _finish(job: "Run", args: Namespace, signals: Signals, backend: str) -> int:
     from dsv3.cli.progress import Progress
     from dsv3.parallel.launch import on_rank_zero
 
-    with Signals() as signals:
-        with Progress(args.steps, aside=args.json) as progress:
-            for metrics in _steps(job, args, signals):
-                if speaks():
-                    progress.show(metrics)
-        if job.stopped_by:
-            then = f"To go on, repeat the command with --resume --out {shlex.quote(str(job.out))}"
-            say(f"Stopped, and saved step {job.position.step}. {then}", aside=args.json)
-        else:
-            say(f"Saved the model in {job.save_model()}", aside=args.json)
-        if args.json:
-            report = {"out": str(job.out), "backend": backend, "finished": not job.stopped_by}
-            print_json(report | job.position.metrics)
-        on_rank_zero(lambda: None)  # Once a rank exits with a status, torchrun ends the others.
-    return 128 + job.stopped_by if job.stopped_by else 0
+    with Progress(args.steps, aside=args.json) as progress:
+        for metrics in _steps(job, args, signals):
+            if speaks():
+                progress.show(metrics)
+    if job.stopped_by:
+        then = f"To go on, repeat the command with --resume --out {shlex.quote(str(job.out))}"
+        ending = f"Stopped, and saved step {job.position.step}. {then}"
+    else:
+        ending = f"Saved the model in {job.save_model()}"
+    say(ending, aside=args.json)
+    if args.json:
+        report = {"out": str(job.out), "backend": backend, "finished": not job.stopped_by}
+        print_json(report | job.position.metrics)
+    if lost := signals.stdout.error:
+        say(f"Standard output cannot be written: {lost.strerror}. {ending}", aside=True)
+    on_rank_zero(lambda: None)  # Once a rank exits with a status, torchrun ends the others.
+    number = job.stopped_by or (signals.number if lost and args.json else 0)
+    return 128 + number if number else 0
 
 
 def _steps(job: "Run", args: Namespace, signals: Signals) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,7 @@ from dsv3.fp8.backend import require_fp8
 from dsv3.fp8.weights import hold_in_fp8
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel import launch
-from dsv3.parallel.capacity import SHRINK, require_room
+from dsv3.parallel.capacity import SHRINK, activation_bytes, require_room
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.parallelize import allocate, shard
 from dsv3.torch_private import local
@@ -40,13 +40,41 @@ def build(
         layout = layout.resolve(launch.world_size(), config)
         shard(model, layout, launch.join(device))
     held = [local(p) for p in model.parameters()]
-    # Training needs 16 bytes a weight, of which ZeRO-1 spreads all but 6.
-    least = 0 if not training else 6 if layout and layout.zero == 1 else 16
-    require_room(
-        sum(p.numel() * max(p.itemsize, least) for p in held),
-        device,
-        "training it" if training else "holding it",
-        f"Find a layout with `dsv3 plan`, or {SHRINK}.",
-    )
+    least = _training_bytes(layout) * training
+    _require_weights(sum(p.numel() * max(p.itemsize, least) for p in held), device, training)
     allocate(model, device)
     return model
+
+
+def require_step_room(
+    config: Config,
+    layout: Layout,
+    batch: tuple[int, int, int],
+    device: torch.device,
+    dtype: torch.dtype,
+    fp8: bool = False,
+) -> None:
+    """Refuses a training step that can't fit, from the config alone and without other ranks.
+
+    `layout` is resolved. `batch` is the batch size, the micro-batch size and the sequence length.
+    """
+    with torch.device("meta"):
+        weights = sum(p.numel() for p in DeepseekV3(config, "eager", seed=0).parameters())
+    weights //= layout.least_world_size
+    _require_weights(weights * _training_bytes(layout), device, training=True)
+    size, micro_size, seq_len = batch
+    needed = activation_bytes(config, layout, micro_size * seq_len, 1 if fp8 else dtype.itemsize)
+    needed += weights * dtype.itemsize + size // (layout.dp or 1) * seq_len * torch.int64.itemsize
+    what = f"a step of {size} × {seq_len} tokens, in micro-batches of {micro_size},"
+    fix = "Use a shorter --seq-len, or a smaller --batch-size or --micro-batch-size."
+    require_room(needed, device, what, fix, "batch")
+
+
+def _training_bytes(layout: Layout | None) -> int:
+    """Training needs 16 bytes a weight, of which ZeRO-1 spreads all but 6."""
+    return 6 if layout and layout.zero == 1 else 16
+
+
+def _require_weights(size: int, device: torch.device, training: bool) -> None:
+    what = "training it" if training else "holding it"
+    require_room(size, device, what, f"Find a layout with `dsv3 plan`, or {SHRINK}.")

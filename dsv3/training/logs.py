@@ -1,11 +1,13 @@
 """What a run notes as it goes, as JSON Lines: every step's metrics, and samples of expert load."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from dsv3.checkpoint.resume.manager import after_a_full_disk
 from dsv3.checkpoint.resume.step_folder import Position, write_durably
 from dsv3.files import file_error
 
@@ -19,7 +21,7 @@ def samples_load(step: int, steps: int) -> bool:
 
 def record(path: Path, row: dict[str, Any], durably: bool = False) -> None:
     """Before a checkpoint the metrics must be on disk: no later run will write them again."""
-    with _writing(path):
+    with writing(path):
         if durably:
             write_durably(path, _line(row), "ab")
         else:
@@ -35,12 +37,12 @@ def rewind(out: Path, position: Position | None) -> None:
 
 
 def _rewind(path: Path, last: int, known: dict[int, bytes]) -> None:
-    with _writing(path):
+    with writing(path):
         old, lines = path.read_bytes() if path.exists() else b"", {}
         for line in old.splitlines():
             with suppress(ValueError, LookupError, TypeError):
-                if (step := json.loads(line)["step"]) <= last:
-                    lines[step] = line + b"\n"
+                if (row := json.loads(line))["step"] <= last:
+                    lines[row["step"]] = _line(row)
         new = b"".join((lines | known).values())
         if new != old:
             write_durably(draft := path.with_name(f".{path.name}"), new)
@@ -48,13 +50,15 @@ def _rewind(path: Path, last: int, known: dict[int, bytes]) -> None:
 
 
 def _line(row: dict[str, Any]) -> bytes:
-    return json.dumps(row).encode() + b"\n"
+    """JSON has no NaN or infinity, so such a number is left out."""
+    kept = {k: v for k, v in row.items() if not isinstance(v, float) or math.isfinite(v)}
+    return json.dumps(kept).encode() + b"\n"
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        fix = "Make room or lift the limit; then --resume goes on from the newest checkpoint."
+        fix = after_a_full_disk(path.parent)
         raise file_error(path, f"cannot be written: {error.strerror}. {fix}") from None

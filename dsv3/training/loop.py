@@ -12,6 +12,8 @@ from dsv3.config import Config
 from dsv3.data.batches import Sequences
 from dsv3.errors import NotFiniteError
 from dsv3.model.transformer import DeepseekV3
+from dsv3.optim.clipping import gradient_norm
+from dsv3.parallel.state import parallel_of
 from dsv3.training.trainer import Trainer
 
 
@@ -81,6 +83,21 @@ def train(
         if held_out and (step == recipe.steps or step % (recipe.eval_every or recipe.steps) == 0):
             metrics["eval_loss"] = held_out_loss(trainer, recipe, held_out)
         yield metrics, load
+
+
+def require_finite(trainer: Trainer, recipe: Recipe, data: Sequences, sequences: int) -> None:
+    """Tries the weights as the next step would, on one micro-batch, and changes nothing.
+
+    An update can ruin a model whose weights all stay finite, and only its gradients may show it.
+    """
+    rows = recipe.micro_batch_size
+    if parallel_of(trainer.model).layout.pp > 1:  # The schedule needs all its micro-batches.
+        rows = recipe.batch_size // trainer.data_ranks
+    losses = trainer.forward_backward(*data.batch(sequences + trainer.data_rank * rows, rows, None))
+    norm = gradient_norm(trainer._masters, losses["loss"].device)
+    if not math.isfinite(norm + sum(losses.values())):
+        trainer.step()  # It updates nothing, and says where the fault is.
+    trainer.optimizer.zero_grad()
 
 
 def held_out_loss(trainer: Trainer, recipe: Recipe, data: Sequences) -> float:

@@ -1,7 +1,6 @@
 """A run that can be stopped or killed at any moment, and goes on from its newest checkpoint."""
 
-import hashlib
-import warnings
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
@@ -13,19 +12,17 @@ import torch.distributed as dist
 
 from dsv3.checkpoint.hf.assets import companions_of, with_tokenizer
 from dsv3.checkpoint.hf.pretrained import save_pretrained
-from dsv3.checkpoint.resume.manager import CheckpointManager
-from dsv3.checkpoint.resume.step_folder import Position
+from dsv3.checkpoint.resume.manager import CheckpointManager, after_a_full_disk
+from dsv3.checkpoint.resume.step_folder import Position, StepFolder
 from dsv3.checkpoint.resume.training_state import TrainingState
 from dsv3.data.batches import Sequences
 from dsv3.data.tokenizer import Tokenizer
 from dsv3.errors import NotFiniteError, UsageError
-from dsv3.files import brief, file_error
 from dsv3.parallel.launch import on_rank_zero
 from dsv3.parallel.state import compute_dtype, parallel_of
-from dsv3.training import logs, loop, run_folder
+from dsv3.training import fingerprints, logs, loop, run_folder
 from dsv3.training.trainer import Trainer
 
-SAMPLED_SEQUENCES = 64
 # On the weights, but for rounding.
 _NO_BEARING = ("micro_batch_size", "eval_every", "eval_batches")
 
@@ -41,39 +38,33 @@ class Run:
         tokenizer: Tokenizer | None,
         out: Path,
         keep: int,
-        data_path: Path | None,
+        origin: dict[str, Any],
     ) -> None:
+        """`origin` joins the checkpoints' settings: the `command`, `data_path` and `tokens`."""
         self.trainer, self.recipe, self.data = trainer, recipe, data
         self.tokenizer, self.out, self.mesh = tokenizer, out, parallel_of(trainer.model).mesh
         state = TrainingState(trainer.model, trainer._optim)
         self.series = CheckpointManager(out, state, keep)
         settings = {k: v for k, v in asdict(recipe).items() if k not in _NO_BEARING}
         settings["dtype"] = str(compute_dtype(trainer.model)).removeprefix("torch.")
-        settings["data"] = _fingerprint(data[0])
-        settings["data_path"] = data_path and str(data_path)
+        settings["data"] = fingerprints.of_sequences(data[0])
         settings["tokenizer"] = tokenizer and tokenizer.fingerprint()[:16]
-        self.position = Position(0, 0, settings, {})
+        self.position = Position(0, 0, settings | origin, {})
         self.stopped_by = 0  # A signal's number.
         torch.manual_seed(recipe.seed)
 
-    def resume(self) -> bool:
-        """Whether there was a checkpoint to go on from. A refusal changes nothing."""
+    def resume(self, review: Callable[[StepFolder, dict[str, Any]], None]) -> bool:
+        """Whether there was a checkpoint to go on from. If `review` refuses it, nothing changes."""
         saved = self.series.resume()
-        if saved and saved.step > self.recipe.steps:
-            cause = f"the run is at step {saved.step}, past --steps {self.recipe.steps}."
-            raise file_error(self.out, f"{cause} Give --steps {saved.step} or more.")
         if saved:
-            was, now = saved.settings, self.position.settings
-            if was.get("data_path") and not now["data_path"] and saved.step < self.recipe.steps:
-                cause = f"the run was trained with --data {brief(was['data_path'])}."
-                raise file_error(self.out, f"{cause} Repeat its whole command, with --resume.")
-            for message in _changes(was, now):
-                warnings.warn(message, stacklevel=1)
-            self.series.set_aside_after(saved.step)
-            self.position = saved._replace(settings=self.position.settings)
+            review(saved, self.position.settings)
+            self.position = saved.position._replace(settings=self.position.settings)
+            if self.position.step == self.recipe.steps:  # No step will try these weights.
+                self._require_finite()
+            self.series.set_aside_after(self.position.step)
         else:
             on_rank_zero(lambda: run_folder.keep_earlier(self.out))
-        on_rank_zero(lambda: logs.rewind(self.out, saved))
+        on_rank_zero(lambda: logs.rewind(self.out, self.position if saved else None))
         return bool(saved)
 
     def steps(self, save_every: int, signal: Callable[[], int]) -> Iterator[dict[str, Any]]:
@@ -98,7 +89,11 @@ class Run:
     def save_model(self) -> Path:
         target = self.out / run_folder.MODEL
         dtype = compute_dtype(self.trainer.model)
-        save_pretrained(self.trainer.model, target, dtype=dtype, tokenizer=self.tokenizer)
+        try:
+            save_pretrained(self.trainer.model, target, dtype=dtype, tokenizer=self.tokenizer)
+        except UsageError as error:  # Its advice to choose another folder would lose the run.
+            cause, disk, _ = str(error).partition(" Choose a folder that has room")
+            raise UsageError(f"{cause} {after_a_full_disk(self.out)}") if disk else error from None
         return target
 
     def _record_load(self, load: torch.Tensor) -> None:
@@ -113,6 +108,7 @@ class Run:
         self.stopped_by, ending = 0 if last else signal, last or bool(signal)
         if self.mesh.rank == 0:
             logs.record(self.out / logs.METRICS, self.position.metrics, durably=due or ending)
+        self._require_finite(try_weights=due or ending)
         try:
             if failed:
                 self.series.wait()
@@ -126,28 +122,24 @@ class Run:
                     error = UsageError(f"{error} {saved}")
             raise error from None
 
+    def _require_finite(self, try_weights: bool = True) -> None:
+        """No step has tried the newest weights yet, so they are tried before they are saved."""
+        step, sequences, _, metrics = self.position
+        try:
+            if not math.isfinite(metrics.get("eval_loss", 0)):
+                raise NotFiniteError(f"The held-out loss is {metrics['eval_loss']}.")
+            if try_weights:
+                loop.require_finite(self.trainer, self.recipe, self.data[0], sequences)
+        except NotFiniteError as error:
+            cause = str(error).removesuffix(" The weights were not updated.")
+            raise NotFiniteError(
+                f"Step {step}: after its update, the model's results are not finite, so it was "
+                f"not saved. {cause} Try a lower --lr."
+            ) from None
+
     def _greatest_over_ranks(self, *numbers: int) -> list[int]:
         """On the host, over Gloo: no GPU is waited for."""
         found = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         if self.mesh.distributed:
             dist.all_reduce(found, dist.ReduceOp.MAX, self.mesh.cpu_group)
         return found.tolist()
-
-
-def _fingerprint(data: Sequences) -> str:
-    """Of the tokens, not of the path: data may move between machines."""
-    digest = hashlib.sha256()
-    for index in range(0, len(data), -(-len(data) // SAMPLED_SEQUENCES)):
-        for tensor in data.batch(index, 1, None):
-            digest.update(tensor.numpy().tobytes())
-    return f"{len(data)} sequences, {digest.hexdigest()[:16]}"
-
-
-def _changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
-    for name in (name for name in new if name in old and old[name] != new[name]):
-        if name in ("data", "tokenizer"):
-            yield f"The {name} is not the one that the checkpoint was trained with."
-        elif name != "data_path":
-            was, now = ("the default" if v is None else brief(v) for v in (old[name], new[name]))
-            effect = ", which moves the learning rate's schedule" * name.endswith("steps")
-            yield f"--{name.replace('_', '-')} was {was} and is now {now}{effect}."

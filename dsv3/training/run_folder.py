@@ -1,6 +1,7 @@
 """The folder that a run writes into."""
 
 import os
+import shlex
 import shutil
 import time
 import warnings
@@ -15,9 +16,10 @@ from dsv3.checkpoint.resume.manager import CHECKPOINTS
 from dsv3.checkpoint.resume.step_folder import step_folders
 from dsv3.files import file_error
 from dsv3.parallel.launch import on_rank_zero
-from dsv3.training.logs import EXPERT_LOAD, METRICS
+from dsv3.training.logs import EXPERT_LOAD, METRICS, writing
 
 MODEL, PROFILE, TENSORBOARD, LOCK = "model", "profile", "tensorboard", ".lock"
+RUNS, COMMAND = Path("runs"), "command.sh"
 LOCK_SECONDS = 1  # For a run that was just killed to let go.
 
 
@@ -47,6 +49,15 @@ def claimed(out: Path | None, resume: bool) -> Iterator[Path]:
         yield on_rank_zero(claim)
 
 
+def resuming(command: str, out: Path) -> str:
+    return f"{command} --resume --out {shlex.quote(str(out.absolute()))}"
+
+
+def keep_command(out: Path, command: str) -> None:
+    with writing(out / COMMAND):
+        (out / COMMAND).write_bytes(os.fsencode(f"{resuming(command, out)}\n"))
+
+
 def keep_earlier(out: Path) -> None:
     """Starting over must not lose a model that no checkpoint stands behind.
 
@@ -56,7 +67,7 @@ def keep_earlier(out: Path) -> None:
         return
     kept = next(path for n in count(1) if not (path := out / f"earlier-{n}").exists())
     shutil.copytree(out / MODEL, kept / MODEL, copy_function=_link)
-    for name in METRICS, EXPERT_LOAD:
+    for name in METRICS, EXPERT_LOAD, COMMAND:
         if (out / name).exists():
             (out / name).rename(kept / name)
     message = f"{out / MODEL} will be replaced when this run ends. It is kept in {kept}."
@@ -73,14 +84,16 @@ def _link(source: str, target: str) -> None:
 
 def _refuse_a_run(out: Path) -> None:
     if any((out / name).exists() for name in (METRICS, MODEL, CHECKPOINTS)):
-        go_on = "add --resume to go on, or " * bool(step_folders(out / CHECKPOINTS))
-        raise file_error(out, f"this folder already holds a run; {go_on}choose another --out.")
+        fix = "choose another --out, or add --resume to start it over"
+        if step_folders(out / CHECKPOINTS):
+            fix = "add --resume to go on, or choose another --out"
+        raise file_error(out, f"this folder already holds a run; {fix}.")
 
 
 def _create(out: Path | None) -> Path:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     for number in count(1):
-        folder = out or Path("runs", stamp if number == 1 else f"{stamp}-{number}")
+        folder = out or RUNS / (stamp if number == 1 else f"{stamp}-{number}")
         try:
             folder.mkdir(parents=True, exist_ok=bool(out))
         except OSError as error:

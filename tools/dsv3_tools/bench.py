@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dsv3.cli import flags
+from dsv3.cli.failure import is_out_of_memory
 from dsv3.cli.output import print_json, say
 from dsv3.config import Config
 from dsv3.errors import UsageError, suggestion
@@ -175,6 +176,7 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
         if args.fp8 or suite == "fp8":
             require_fp8(get_backend(args.backend), device)
         setting.require_room(setting.tokens * config.num_experts_per_tok * config.hidden_size)
+        flags.warn_of_length(args.seq_len or 1, config)
         for dtype in [args.dtype] if args.dtype else usual:
             yield replace(setting, dtype=getattr(torch, dtype))
 
@@ -211,7 +213,7 @@ def _run_suite(
         raise
     except Exception as error:  # What has been measured stays, and the other suites may still run.
         failure = {"case": "the rest", "contender": "ours", "status": "failed"}
-        if isinstance(error, torch.OutOfMemoryError):
+        if is_out_of_memory(error):
             hint = f"out of memory; use fewer --experts or a shorter --seq-len. {error}"
         else:
             hint = f"{type(error).__name__}: {error}"

@@ -53,6 +53,7 @@ def run(args: Namespace) -> int:
             f"No layout of {ranks} GPUs can divide a batch of {batch.size} sequences into "
             f"micro-batches; use a multiple of {ranks * (args.micro_batch_size or 1)}."
         )
+    flags.warn_of_length(seq_len, config)
     finder = search.Search(config, gpu)
     rows = [_row(args, found, gpu) for found in islice(finder.fastest(candidates), args.top)]
     if not rows:
@@ -85,16 +86,13 @@ def _row(args: Namespace, found: "Found", gpu: Gpu) -> dict[str, Any]:
     for name in "backend", "device", "dtype":
         if getattr(args, name) not in (None, "auto"):
             given += [f"--{name}", getattr(args, name)]
-    each = gpu.per_node
-    launch = f"torchrun --nproc-per-node {each}"
-    if job.world_size > each:
-        launch += f" --nnodes {job.world_size // each} --node-rank $NODE --master-addr $FIRST_NODE"
+    launch = flags.launcher(job.world_size, gpu.per_node)
     return {
         "flags": words,
         "peak_bytes": found.peak_bytes,
         "estimated_seconds": {"step": step} | {x: found.seconds.get(x, 0.0) for x in TIMES},
         "estimated_tokens_per_s_per_gpu": job.batch_size * job.seq_len / step / job.world_size,
-        "command": f"{launch} -m dsv3.run train {shlex.join([*given, *words])}",
+        "command": f"{launch} train {shlex.join([*given, *words])}",
     }
 
 

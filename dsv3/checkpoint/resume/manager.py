@@ -4,6 +4,7 @@ A checkpoint is written under a hidden name, and renamed to `step-N` once every 
 An old one is renamed back before it is deleted. So at every moment each `step-N` is whole.
 """
 
+import shlex
 import shutil
 import threading
 import uuid
@@ -26,7 +27,6 @@ from dsv3.checkpoint.resume.step_folder import (
     sync_folder,
 )
 from dsv3.checkpoint.resume.training_state import TrainingState
-from dsv3.config import Config
 from dsv3.files import file_error
 from dsv3.parallel.shards import LocalShard
 
@@ -49,14 +49,20 @@ def newest_whole(paths: list[Path], read: Callable[[Path], T]) -> T:
     raise ValueError("There are no checkpoints to choose from.")
 
 
-def resumable(out: Path, config: Config) -> bool:
-    """Whether the run has checkpoints. It refuses another model before any memory is spent."""
-    paths = step_folders(out / CHECKPOINTS)
-    for path in paths:
+def newest_readable(out: Path) -> StepFolder | None:
+    """The run's newest checkpoint that opens. Its data files are not checked."""
+    for path in step_folders(out / CHECKPOINTS):
         with suppress(DamagedError):
-            StepFolder(path).require_model(config)
-            break
-    return bool(paths)
+            return StepFolder(path)
+    return None
+
+
+def after_a_full_disk(out: Path) -> str:
+    """What to do once a file of the run in `out` could not be written."""
+    whole = step_folders(out / CHECKPOINTS)
+    then = f"goes on from {whole[0].name}, which is whole" if whole else "starts from step 1"
+    flags = f"--resume --out {shlex.quote(str(out))}"
+    return f"Make room or lift the limit; then repeat the command with {flags} and it {then}."
 
 
 class CheckpointManager:
@@ -70,7 +76,7 @@ class CheckpointManager:
         self.saving: Future[None] | None = None
         self.ranks.together(self._sweep, first_only=True)
 
-    def resume(self) -> Position | None:
+    def resume(self) -> StepFolder | None:
         """Fills the state from the newest whole checkpoint. It changes no file."""
         paths = self.ranks.gather(step_folders(self.folder) if self.ranks.rank == 0 else None)[0]
         return newest_whole(paths, self._load) if paths else None
@@ -115,7 +121,7 @@ class CheckpointManager:
         if saving:
             saving.result()
 
-    def _load(self, path: Path) -> Position:
+    def _load(self, path: Path) -> StepFolder:
         folder = self.ranks.together(lambda: StepFolder(path))
         folder.require_model(self.state.model.config)
         self.ranks.together(lambda: folder.verify(self.ranks.rank, self.ranks.size))
@@ -130,7 +136,7 @@ class CheckpointManager:
         self.ranks.together(restore)
         self.state.optim.masters.publish()
         remember_companions(self.state.model, path)
-        return folder.position
+        return folder
 
     def _write(
         self, own: list[LocalShard], position: Position, companions: Mapping[str, bytes]
@@ -167,14 +173,9 @@ class CheckpointManager:
         try:
             yield
         except OSError as error:
-            then = "start again"
-            if whole := step_folders(self.folder):
-                then = f"--resume goes on from {whole[0].name}, which is whole"
-            raise file_error(
-                self.folder,
-                f"a checkpoint cannot be written: {error.strerror or error}. Make room or lift "
-                f"the limit; then {then}.",
-            ) from None
+            cause = f"a checkpoint cannot be written: {error.strerror or error}."
+            fix = after_a_full_disk(self.folder.parent)
+            raise file_error(self.folder, f"{cause} {fix}") from None
 
 
 def _unused(path: Path) -> Path:
