@@ -40,7 +40,7 @@ def _of_file(array: np.memmap, source: Path) -> str:
         with path.open("rb") as file:  # Read, since pages that were mapped would stay resident.
             file.seek(array.offset)
             while len(ids := np.fromfile(file, array.dtype, _CHUNK_ELEMENTS)):
-                digest.update(ids.astype("<u4"))
+                digest.update(ids.astype("<u4").data)
         return digest.hexdigest()
 
     def build(entry: Path) -> None:
