@@ -79,7 +79,7 @@ def train(
         metrics["tokens_per_s"] = recipe.batch_size * recipe.seq_len / (time.perf_counter() - began)
         if len(load := stats["expert_load"].cpu()):
             metrics["max_load"] = (load.amax(1) * load.shape[1] / load.sum(1).clamp(1)).max().item()
-            metrics["unused_experts"] = int((load == 0).sum())
+            metrics["unused_experts"] = int((load[load.any(1)] == 0).sum())  # Of layers that ran.
         if held_out and (step == recipe.steps or step % (recipe.eval_every or recipe.steps) == 0):
             metrics["eval_loss"] = held_out_loss(trainer, recipe, held_out)
         yield metrics, load
