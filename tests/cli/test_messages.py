@@ -147,3 +147,11 @@ def test_a_length_that_comes_from_an_array_names_its_shape(dsv3):
     flags = "train", *MODEL, "--set=max_position_embeddings=50", "--steps=1", "--batch-size=1"
     done = dsv3(*flags, "--data=ids.npy")
     assert done.status == 0 and "shape [1, 99]" in done.out and "shape [1, 99]" in done.err
+
+
+def test_the_experts_of_a_prediction_module_that_is_off_are_not_called_unused(dsv3):
+    for depth in 0, 1:
+        flags = "--steps=1", "--mtp-weight=0", f"--set=num_nextn_predict_layers={depth}"
+        assert dsv3(*SHORT, *flags, f"--out=run-{depth}").status == 0
+    without, off = (metrics(Path(f"run-{depth}"))[0]["unused_experts"] for depth in (0, 1))
+    assert off == without

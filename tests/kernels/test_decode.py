@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from dsv3_kernels import decode, ops, twins
+from dsv3_kernels import ops, twins
 from dsv3_kernels.target import Target, pinned
 from dsv3_kernels.twins.decode import without_cudnn
 from tests.kernels.helpers import assert_repeats_its_bits
@@ -140,7 +140,7 @@ def test_no_sequences_give_an_empty_result():
 
 
 def test_it_is_a_well_formed_custom_op():
-    torch.library.opcheck(decode.attend_latent_op, (*problem([9], 1, 2, 16, 8), SCALE))
+    torch.library.opcheck(torch.ops.dsv3.attend_latent, (*problem([9], 1, 2, 16, 8), SCALE))
 
 
 @pytest.mark.parametrize("attend", [ops.attend_latent, twins.attend_latent], ids=["kernel", "twin"])
