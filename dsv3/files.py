@@ -199,7 +199,8 @@ def _encoding(head: bytes) -> str:
     found = chardet.detect(
         head, max_bytes=2048, include_encodings=_UNICODE, no_match_encoding="utf-8"
     )
-    return found["encoding"] or "utf-8"  # It names none for binary data.
+    # It names none for binary data, nor for a few ASCII characters in UTF-16.
+    return found["encoding"] or (json.detect_encoding(head) if head.isascii() else "utf-8")
 
 
 def _json_hint(error: json.JSONDecodeError) -> str:

@@ -56,6 +56,10 @@ def optimizer_hooks(optimizer: torch.optim.Optimizer) -> list[dict]:
     ]
 
 
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
+
+
 def pipeline_stage() -> Any:
     """`PipelineStage`. At the turn of a V, torch 2.11's greets its own rank, which Gloo refuses."""
     from torch.distributed.pipelining import PipelineStage

@@ -118,6 +118,13 @@ def test_utf16_without_a_mark_is_recognised(path, encoding):
     assert read_toml(path) == {"lr": 0.1, "out": "é"}
 
 
+@pytest.mark.parametrize("text", ["{}", "tp=2", "\x1b[1mA\x1b[0m\n" * 50])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_short_or_coloured_utf16_needs_no_mark(path, text, encoding):
+    path.write_bytes(text.encode(encoding))
+    assert read_text(path) == text
+
+
 @pytest.mark.parametrize("start", ["“", "🙂", "深度求索", "Привет"])
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
 def test_text_without_a_mark_may_start_with_any_character(path, start, encoding):

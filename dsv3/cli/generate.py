@@ -70,13 +70,17 @@ def run(args: Namespace) -> int:
     given = _in_template(given, args) if args.chat else given  # Before torch's slow import.
     setup = set_up(args)
     from dsv3.generation.api import checked_prompts
-    from dsv3.generation.batch import check_supported
+    from dsv3.generation.batch import check_supported, require_cache_room
+    from dsv3.generation.cache import cache_shape
 
     check_supported(setup.config, setup.layout, args.speculate)
     tokenizer = _tokenizer(args, setup)
     encoded = [_encode(prompt, args, setup, tokenizer) for prompt in given]
     prompts = checked_prompts(encoded, setup.config, args.max_new_tokens)
     options = _options(args, setup, tokenizer)
+    # Before any weights are fetched, for the fewest prompts that a rank gets and the shortest.
+    least = len(prompts) // (setup.layout.dp or 1), min(map(len, prompts)) + args.max_new_tokens
+    require_cache_room(cache_shape(setup.config, *least), setup.dtype, setup.device)
     model = setup.model()
     fresh = " (fresh weights)" * (not setup.folder)
     say(f"Generating from {args.model}{fresh} with {setup.describe(model)}", aside=True)

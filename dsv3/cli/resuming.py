@@ -24,6 +24,10 @@ from dsv3.training import fingerprints, run_folder
 
 _NO_FLAGS = "data", "data_path", "tokenizer", "tokens", "command"  # Among a checkpoint's settings.
 _NOT_KEPT = "help", "config", "out", "resume"
+_TOKENISED_ANEW = (
+    "The data gives other tokens than the checkpoint was trained with. If the files are the same, "
+    "that is because version 0.1.0 tokenised the parts of a text apart, and no flag brings it back."
+)
 
 
 class Command:
@@ -75,7 +79,7 @@ class Command:
                 out, f"the run was trained with --data {brief(was['data_path'])}. {advice}"
             )
         messages = [*_changed_flags(was, now), *self._changed_data(was, now)]
-        if messages and was.get("command") != now["command"]:
+        if messages and was.get("command") != now["command"] and messages != [_TOKENISED_ANEW]:
             messages[-1] += f" {advice}"
         for message in messages:
             warnings.warn(message, stacklevel=1)
@@ -131,7 +135,13 @@ class Command:
             yield from [split] * (changed("data") and not changed("seq_len"))
         elif changed("data") and self._sampled(was, self.given["eval_data"]) != was["data"]:
             opposite = None if self.given["eval_data"] else self.given["data"]
-            yield split if self._sampled(was, opposite) == was["data"] else other.format("data")
+            same_file = was.get("data_path") == now["data_path"]
+            if self._sampled(was, opposite) == was["data"]:
+                yield split
+            elif same_file and self.tokenizer and not isinstance(self.tokenizer, ByteTokenizer):
+                yield _TOKENISED_ANEW
+            else:
+                yield other.format("data")
 
     def _sampled(self, was: dict[str, Any], eval_data: Path | None) -> str | None:
         """The fingerprint that this command's data has at a checkpoint's sequence length."""

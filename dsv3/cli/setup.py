@@ -167,7 +167,7 @@ def _preview(args: Namespace) -> "Folder":
     source, given = sources.preview(args.model), user_path(args.model)
     if not sources.lacks_weights(args.model, source):
         source = sources.opened(args.model, source)
-    if source.path == given / "model":
+    if source.path == given / "model" and not getattr(args, "resume", False):
         step = f" of step {logged_step(given)}" * bool(logged_step(given))
         say(f"Taking the final model{step}, from {source.path}.", aside=True)
     places_in(source, source.config.override(args.set))

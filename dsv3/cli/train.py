@@ -14,6 +14,7 @@ from dsv3.cli.setup import Setup, set_up
 from dsv3.cli.stopping import Signals
 from dsv3.errors import UsageError
 from dsv3.files import user_path
+from dsv3.run_states import step_folders
 
 if TYPE_CHECKING:
     from dsv3.data.tokenizer import Tokenizer
@@ -28,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("training").add_argument
     count, rate = flags.at_least(1), flags.at_least(0, float)
     add("--data", type=Path, help="text, JSON Lines, a folder of those, or a .npy of token ids")
-    add("--eval-data", type=Path, help="held-out data (default: a small tail of the text)")
+    add("--eval-data", type=Path, help="held-out data (default: the end of --data)")
     add("--tokenizer", help="bytes, a tokenizer.json or a hub name (default: the model folder's)")
     add("--steps", type=count, default=300, help="optimizer steps; default: %(default)s")
     add(
@@ -92,9 +93,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    args.model = _model_or_run(args)
     setup = set_up(args)
     from dsv3.checkpoint.resume.manager import CHECKPOINTS
-    from dsv3.checkpoint.resume.step_folder import step_folders
     from dsv3.cli.resuming import Command
     from dsv3.data.batches import load_data
     from dsv3.data.tokenizer import ByteTokenizer
@@ -140,18 +141,24 @@ def run(args: Namespace) -> int:
             return _finish(job, args, signals, model.backend.on(setup.device).name)
 
 
+def _model_or_run(args: Namespace) -> str:
+    """A run goes on from its own checkpoint where the folder that it began from is gone."""
+    path = user_path(args.model)
+    gone = path.is_absolute() and path.suffix != ".json" and not path.exists()
+    if gone and args.resume and args.out and step_folders(user_path(args.out) / "checkpoints"):
+        say(f"{path} is gone, so the model is the run's own.", aside=True)
+        return str(args.out)
+    return args.model
+
+
 def _batch(args: Namespace, setup: Setup) -> flags.Batch:
     """It is checked against the layout, the memory and the model's context."""
-    from dsv3.data.token_files import is_token_file, open_token_file
+    from dsv3.data.batches import AS_STREAM, ready_made_length
     from dsv3.parallel.build import require_step_room
 
-    origin, path = "", args.data and user_path(args.data)
-    if path and is_token_file(path) and len(shape := open_token_file(path).shape) == 2:
-        args.seq_len = args.seq_len or shape[1] - 1
-        origin = (
-            f"{args.data} has shape {list(shape)}, and each row is one sequence; for another "
-            "length, save its ids as one stream, with `.reshape(-1)`. "
-        )
+    args.seq_len = args.seq_len or ready_made_length(args.data)
+    shape = _rows_shape(args.data)
+    origin = f"{args.data} has shape {shape}, a sequence a row. {AS_STREAM} " if shape else ""
     try:
         batch = flags.batch_from(args, setup.layout, setup.config, warn=False)
         require_step_room(setup.config, setup.layout, batch, setup.device, setup.dtype, setup.fp8)
@@ -161,15 +168,22 @@ def _batch(args: Namespace, setup: Setup) -> flags.Batch:
     return batch
 
 
-def _opening(job: "Run", args: Namespace, setup: Setup) -> Iterator[str]:
-    from dsv3.data.batches import ready_made_length
+def _rows_shape(data: Path | None) -> list[int] | None:
+    """The shape of a 2-D .npy file."""
+    from dsv3.data.token_files import is_token_file, open_token_file
 
+    if not (data and is_token_file(path := user_path(data))):
+        return None
+    return list(ids.shape) if (ids := open_token_file(path)).ndim == 2 else None
+
+
+def _opening(job: "Run", args: Namespace, setup: Setup) -> Iterator[str]:
     count = len(job.data[0])
     shape = f" (the rows of an array of shape {[count, args.seq_len + 1]})"
     yield f"Training {args.model} with {setup.describe(job.trainer.model, args.seq_len)}"
     yield (
         f"{args.steps} steps of {args.batch_size} × {args.seq_len} tokens, "
-        f"from {count:,} sequences{shape * bool(ready_made_length(args.data))}, into {job.out}"
+        f"from {count:,} sequences{shape * bool(_rows_shape(args.data))}, into {job.out}"
     )
     if job.position.step:
         yield f"Resuming from the checkpoint of step {job.position.step}"

@@ -55,7 +55,7 @@ def _reference(setup: Setup, batch: flags.Batch, steps: int) -> "Reference":
     """Each rank works it out for itself, so that only the verdicts have to travel."""
     import torch
 
-    from dsv3.parallel.build import build
+    from dsv3.parallel.build import build, require_step_room
     from dsv3.parallel.capacity import SHRINK, require_room
     from dsv3.verification.reference import record
 
@@ -66,6 +66,7 @@ def _reference(setup: Setup, batch: flags.Batch, steps: int) -> "Reference":
         "the unsharded reference",
         f"To verify a layout, {SHRINK}.",
     )
+    require_step_room(setup.config, setup.layout, batch, setup.device, setup.dtype, setup.fp8)
     setup.fetch(training=True)
     model = setup.fill(build(setup.config, device=setup.device, backend="eager", seed=setup.seed))
     generator = torch.Generator().manual_seed(setup.seed)

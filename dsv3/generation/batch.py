@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dsv3.config import Config
 from dsv3.errors import UsageError
-from dsv3.generation.cache import absorbed_core, cache_shape, prefill_core
+from dsv3.generation.cache import absorbed_core, cache_shape, prefill_core, require_cached_attention
 from dsv3.generation.sampling import Sampling
 from dsv3.model.attention import Core
 from dsv3.model.context import Context
@@ -70,6 +70,11 @@ def check_supported(config: Config, layout: Layout, speculate: bool = False) -> 
         )
 
 
+def require_cache_room(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    fix = "Ask for fewer new tokens, or give fewer prompts at a time."
+    require_room(math.prod(shape) * dtype.itemsize, device, "its cache", fix)
+
+
 class Cached(Context):
     """A call that reads and extends the KV cache. With `at` [B, 1], it gives only those logits."""
 
@@ -106,14 +111,14 @@ class Batch:
     ) -> None:
         config, parallel = model.config, parallel_of(model)
         check_supported(config, parallel.layout, speculate)
+        require_cached_attention(model.model.layers)
         self.model, self.sampling, self.tp = uncompiled(model), sampling, parallel.mesh["tp"]
         self.drafter = config.num_hidden_layers if speculate else None  # The MTP module's layer.
 
         device, dtype = next(model.parameters()).device, compute_dtype(model)
         longest = max(map(len, prompts))
         shape = cache_shape(config, len(prompts), longest + new_tokens, speculate)
-        fix = "Ask for fewer new tokens, or give fewer prompts at a time."
-        require_room(math.prod(shape) * dtype.itemsize, device, "its cache", fix)
+        require_cache_room(shape, dtype, device)
         self.cache = torch.zeros(shape, dtype=dtype, device=device)
         self.rotary = rotary_at(torch.arange(shape[2], device=device), config)
 

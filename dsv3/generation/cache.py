@@ -5,9 +5,10 @@ A token leaves C+R values in each layer, 576 in V3, where its keys and values wo
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dsv3.config import Config
+from dsv3.errors import UsageError
 from dsv3.fp8.weights import HeldLinear
 from dsv3.model.attention import Attention
 from dsv3.model.layers import Linear
@@ -22,6 +23,18 @@ def cache_shape(
     """[layers, B, L, C+R]. Drafting adds a layer, and a place for the draft."""
     width = config.kv_lora_rank + config.qk_rope_head_dim
     return config.num_hidden_layers + speculate, sequences, tokens + speculate, width
+
+
+def require_cached_attention(layers: nn.ModuleDict) -> None:
+    """Decoding replaces the core of our attention, so it can't serve a user's own."""
+    for index, layer in layers.items():
+        kinds = [type(module) for module in layer.modules() if isinstance(module, Attention)]
+        cores = [(kind.attend, kind.keys_values) for kind in kinds]
+        if cores != [(Attention.attend, Attention.keys_values)]:
+            raise UsageError(
+                f"Layer {index} has an attention of your own, which the KV cache can't serve. "
+                "To generate, call the model on the whole sequence for each new token."
+            )
 
 
 def prefill_core(
@@ -51,7 +64,8 @@ def absorbed_core(
     """
     entries = torch.cat([latent, k_rope], -1).type_as(cache)
     cache.scatter_(1, positions[..., None].expand_as(entries), entries)
-    if is_customised(attention.kv_b_proj, Linear, HeldLinear):
+    own_keys = type(attention).up_project is not Attention.up_project
+    if own_keys or is_customised(attention.kv_b_proj, Linear, HeldLinear):
         return _through_the_module(cache[:, :reach], positions, attention, q)
     to_keys, to_values = up_projections(attention)
     q_plain, q_rope = q.split([to_keys.shape[1], k_rope.shape[-1]], -1)

@@ -23,8 +23,10 @@ def roles_of(model: nn.Module) -> dict[str, Role]:
     """By name. What no module declares keeps its values, and is decayed unless it is a vector."""
     found = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        declared = getattr(module, "roles", {})
+        declared = getattr(module, "roles", None)
+        declared = declared if isinstance(declared, dict) else {}  # The name is a common one.
         tensors = *module.named_parameters(prefix, False), *module.named_buffers(prefix, False)
         for name, tensor in tensors:
-            found[name] = declared.get(name.rpartition(".")[2]) or Role(decayed=tensor.ndim > 1)
+            role = declared.get(name.rpartition(".")[2])
+            found[name] = role if isinstance(role, Role) else Role(decayed=tensor.ndim > 1)
     return found

@@ -42,7 +42,9 @@ class Layers(nn.ModuleDict):
         return super().__contains__(self._key(index))
 
     def _key(self, index: str | int) -> str:
-        return index if isinstance(index, str) else str(int(index) + self._end() * (index < 0))
+        if isinstance(index, str):
+            return index
+        return str(operator.index(index) + self._end() * bool(index < 0))
 
     def _end(self) -> int:
         return max(map(int, self), default=-1) + 1

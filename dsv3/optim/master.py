@@ -59,6 +59,11 @@ class Master:
         return value.detach().to(dtype if value.is_floating_point() else None, copy=True)
 
 
+def tags_of(parameter: Tensor) -> dict[str, Any]:
+    """The attributes that a user has set on it for an optimizer to read, such as `lr_scale`."""
+    return {name: value for name, value in vars(parameter).items() if not name.startswith("_")}
+
+
 def per_element(key: str, value: object, weight: Tensor) -> bool:
     """Whether this entry of an optimizer's state has a value for each element of `weight`."""
     return isinstance(value, Tensor) and value.shape == weight.shape and key != "step"

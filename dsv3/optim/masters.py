@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,8 +13,9 @@ from torch.distributed.tensor import DTensor, Shard
 
 from dsv3.backends.main_grad import attach_sink
 from dsv3.errors import UsageError
+from dsv3.model.roles import roles_of
 from dsv3.optim.buckets import Bucket
-from dsv3.optim.master import Master
+from dsv3.optim.master import Master, tags_of
 from dsv3.parallel.local_weights import shadowing
 from dsv3.parallel.state import Parallel
 from dsv3.torch_private import local
@@ -23,6 +25,8 @@ def make_masters(
     model: nn.Module, parallel: Parallel, dtype: torch.dtype, zero1: bool
 ) -> "Masters":
     """Without `zero1`, a ZeRO-1 layout keeps its masters unsliced, as ZeRO-0 does."""
+    if not parallel.roles:  # A plain model's buckets are ordered as a parallelized one's.
+        parallel = replace(parallel, roles=roles_of(model))
     if parallel.dtype is None:
         return BucketedMasters(model, parallel, dtype, zero1)
     if dtype != parallel.dtype:
@@ -111,7 +115,10 @@ class BucketedMasters(Masters):
                 )
                 groups[unit, kind][name] = p
         self.buckets = {key: Bucket(named, parallel, dtype, zero1) for key, named in groups.items()}
+        tags = [(p, tags_of(p)) for p in model.parameters()]
         model.to(dtype)
+        for p, own in tags:  # A cast takes them from DTensors.
+            vars(p).update(own)
         leaves = {}
         for bucket in self.buckets.values():
             bucket.allocate()

@@ -14,7 +14,7 @@ from torch.optim import Optimizer, SparseAdam
 from dsv3.errors import UsageError
 from dsv3.optim.master import per_element
 from dsv3.parallel.state import Parallel
-from dsv3.torch_private import local, optimizer_hooks, tree_leaves
+from dsv3.torch_private import has_step_hooks, local, optimizer_hooks, tree_leaves
 
 # Some optimizers treat a tensor as a whole only beyond a width of 128, or beyond some norm.
 WIDTH, GRADIENT_SCALES = 131, (1.0, 1e-4, 1e-2, 1e3) * 3
@@ -32,6 +32,8 @@ def is_elementwise(optimizer: Optimizer, parallel: Parallel) -> bool:
         fault = "needs a closure that computes the loss again. Use one that doesn't, as AdamW."
     elif not parallel.distributed:
         return True  # One rank's slice is the whole.
+    elif has_step_hooks(optimizer):
+        return False  # They can't be tried without running them, and may look at whole tensors.
     else:
         found = parallel.mesh.from_all(_probe(optimizer, parallel.layout.pp > 1))
         if not (fault := max(fault for _, fault in found)):

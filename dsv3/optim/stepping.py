@@ -16,7 +16,7 @@ from torch.optim import Adagrad, Optimizer
 
 from dsv3.errors import UsageError
 from dsv3.optim.gathering import GatherOperands
-from dsv3.optim.master import Master, per_element
+from dsv3.optim.master import Master, per_element, tags_of
 from dsv3.optim.masters import Masters
 from dsv3.optim.probing import wrapped
 from dsv3.torch_private import local
@@ -87,6 +87,8 @@ class MasterOptimizer:
         for group in groups:
             self._groups.append([masters[id(p)] for p in group["params"] if id(p) in masters])
             for m in self._groups[-1]:
+                for tensor in m.tensor, m.values:
+                    vars(tensor).update(tags_of(m.parameter))
                 old = {} if m.tensor is m.parameter else state.pop(m.parameter, {})
                 if old and m.tensor.numel():
                     state[m.tensor] = {k: m.adopted(k, v, torch.float32) for k, v in old.items()}

@@ -94,9 +94,13 @@ def is_customised(module: nn.Module, *plain: type[nn.Module]) -> bool:
     """Whether a user's subclass, wrapper or hook may make it compute other than the plain kinds."""
     if not any(type(module).forward is kind.forward for kind in plain):
         return True
-    attached = module.forward, *forward_hooks(module)
-    homes = (getattr(getattr(f, "func", f), "__module__", None) or "" for f in attached)
-    return not all(home.startswith(("dsv3.", "torch.distributed.")) for home in homes)
+    return not all(map(is_ours, (module.forward, *forward_hooks(module))))
+
+
+def is_ours(code: Any) -> bool:
+    """Whether this class or function is one of ours, or of torch's for sharding."""
+    home = getattr(getattr(code, "func", code), "__module__", None) or ""
+    return home.startswith(("dsv3.", "torch.distributed."))
 
 
 def call_model(model: DeepseekV3, tokens: Tensor, context: Context) -> Any:

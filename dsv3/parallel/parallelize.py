@@ -23,9 +23,9 @@ from dsv3.parallel.mesh import Mesh
 from dsv3.parallel.pipeline.stages import keep_stages, plan_stages
 from dsv3.parallel.recompute import recompute_blocks, recompute_steps
 from dsv3.parallel.shards import local_shards
-from dsv3.parallel.state import Parallel
+from dsv3.parallel.state import Parallel, parallel_of
 from dsv3.parallel.tensor.plan import Plan, expanded, shard_dense
-from dsv3.parallel.user_modules import check_places, give_values
+from dsv3.parallel.user_modules import check_places, give_values, share_random_state
 from dsv3.torch_private import apply_to_tensors
 
 
@@ -58,6 +58,8 @@ def parallelize(
     if launch.world_size() > 1 and device.type != "meta":
         _take_rank_zeros(model, device)
     shard(model, layout, device, styles)
+    if device.type != "meta" and not layout.sp:
+        share_random_state(model, parallel_of(model).mesh["tp"], device)
     if blank := {own.name for own in local_shards(model) if own.tensor.is_meta}:
         allocate(model, device)
         fill_fresh(model, blank)

@@ -16,6 +16,8 @@ from dsv3.fp8.backend import noted_rows
 from dsv3.model.attention import Attention
 from dsv3.model.layers import MLP, RMSNorm
 from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.forward import is_ours
+from dsv3.torch_private import forward_hooks, writes_to
 
 # None of these communicates, so `selective` never repeats a collective.
 CHEAP_STEPS = {RMSNorm: ["normalize"], Attention: ["queries", "up_project"], MLP: ["activation"]}
@@ -28,25 +30,27 @@ def recompute_blocks(model: DeepseekV3) -> None:
 def recompute_steps(model: DeepseekV3, compiled: bool) -> None:
     """A compiler needs no recipes: it redoes what is checkpointed, the step's result included."""
     recipes = _Recipes()
-    wrapper = _redone if compiled else recipes.record
     for module in model.model.layers.modules():
         for name in CHEAP_STEPS.get(type(module), []):
-            if not _may_be_random(module):
-                setattr(module, name, partial(wrapper, getattr(module, name)))
+            if not compiled:
+                setattr(module, name, partial(recipes.record, module, getattr(module, name)))
+            elif not may_be_random(module):
+                setattr(module, name, partial(_redone, getattr(module, name)))
     if not compiled:
         model.call_layer = recipes.run
 
 
 def _redone(step: Callable[..., Any], *args: Any) -> Any:
-    random = isinstance(step, nn.Module) and _may_be_random(step)
+    random = isinstance(step, nn.Module) and may_be_random(step)
     return checkpoint(step, *args, use_reentrant=False, preserve_rng_state=random)
 
 
-def _may_be_random(module: nn.Module) -> bool:
-    """Our own modules draw no random numbers. A user's may, as dropout does."""
-    ours = nn.Identity | nn.ModuleDict | FSDPModule
+def may_be_random(module: nn.Module) -> bool:
+    """Our own modules and hooks draw no random numbers. A user's may, as dropout does."""
+    plain = nn.Identity | nn.ModuleDict | FSDPModule
     return not all(
-        isinstance(m, ours) or type(m).__module__.startswith("dsv3.") for m in module.modules()
+        (isinstance(m, plain) or is_ours(type(m))) and all(map(is_ours, forward_hooks(m)))
+        for m in module.modules()
     )
 
 
@@ -54,7 +58,7 @@ class _Recipes:
     """Where autograd would keep the result of a cheap step, it keeps the way to make it again."""
 
     def __init__(self) -> None:
-        self.by_storage: WeakKeyDictionary[Any, tuple[_Recipe, int]] = WeakKeyDictionary()
+        self.by_storage: WeakKeyDictionary[Any, tuple[_Recipe, int, int]] = WeakKeyDictionary()
 
     def run(self, block: nn.Module, *args: Any) -> Any:
         try:
@@ -63,21 +67,21 @@ class _Recipes:
         finally:
             self.by_storage.clear()
 
-    def record(self, step: Callable[..., Any], *args: Any) -> Any:
+    def record(self, module: nn.Module, step: Callable[..., Any], *args: Any) -> Any:
         results = step(*args)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not may_be_random(module):
             recipe = _Recipe(step, [self.pack(arg) for arg in args], args[0].is_cpu)
             for position, result in enumerate(_as_tuple(results)):
-                self.by_storage[result.untyped_storage()] = recipe, position
+                self.by_storage[result.untyped_storage()] = recipe, position, writes_to(result)
         return results
 
     def pack(self, value: Any) -> Callable[[], Any]:
         if not isinstance(value, Tensor):
             return lambda: value
-        if value.untyped_storage() not in self.by_storage:
+        recipe, position, writes = self.by_storage.get(value.untyped_storage(), (None, 0, 0))
+        if recipe is None or writes_to(value) > writes:  # It has been changed in place since.
             kept = value.detach()
             return lambda: kept
-        recipe, position = self.by_storage[value.untyped_storage()]
         view = value.size(), value.stride(), value.storage_offset()
         return lambda: recipe.results[position].as_strided(*view)
 

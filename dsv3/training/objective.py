@@ -141,6 +141,11 @@ class MicroBatch(ShardedContext):
         return self._seeded(loss / copies)
 
     def inputs(self, tokens: Tensor) -> Tensor:
+        if self.hidden is not None:
+            raise UsageError(
+                "Under a Trainer, forward must call DeepseekV3.forward once: a second call would "
+                "count the other losses twice. Call forward_backward twice instead."
+            )
         return self.depth.inputs if tokens is self.tokens else own_part(tokens, self.parallel)
 
     def stages(self, run: RunStage) -> Tensor:

@@ -1,6 +1,7 @@
 """A run that can be stopped or killed at any moment, and goes on from its newest checkpoint."""
 
 import math
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
@@ -134,7 +135,8 @@ class Run:
             cause = str(error).removesuffix(" The weights were not updated.")
             raise NotFiniteError(
                 f"Step {step}: after its update, the model's results are not finite, so it was "
-                f"not saved. {cause} Try a lower --lr."
+                f"not saved. {cause} To try again, repeat the command with a lower --lr and "
+                f"--resume --out {shlex.quote(str(self.out))}"
             ) from None
 
     def _greatest_over_ranks(self, *numbers: int) -> list[int]:

@@ -16,6 +16,7 @@ from dsv3.checkpoint.resume.manager import CHECKPOINTS
 from dsv3.checkpoint.resume.step_folder import step_folders
 from dsv3.files import file_error
 from dsv3.parallel.launch import on_rank_zero
+from dsv3.run_states import is_step_folder
 from dsv3.training.logs import EXPERT_LOAD, METRICS, writing
 
 MODEL, PROFILE, TENSORBOARD, LOCK = "model", "profile", "tensorboard", ".lock"
@@ -27,6 +28,9 @@ def check(out: Path | None, resume: bool) -> None:
     """What can be refused before the model is built."""
     if out and out.exists() and not out.is_dir():
         raise file_error(out, "this is a file; give --out a folder.")
+    if out and (is_step_folder(out) or step_folders(out)):
+        run = out.resolve().parents[is_step_folder(out)]
+        raise file_error(out, f"this is among a run's checkpoints; give --out the run, {run}.")
     if out and (out / LOCK).exists():
         with _locked(out):
             pass

@@ -61,7 +61,7 @@ class Trainer:
         self._fp8, self._copies = fp8, Copies(model, fp8)
         dtype = dtype or compute_dtype(model)
         self._masters = make_masters(model, self._parallel, dtype, zero1=elementwise)
-        optimizer = optimizer or default_adamw(model, lr, weight_decay)
+        optimizer = optimizer or default_adamw(model, self._masters.all, lr, weight_decay)
         self._optim = MasterOptimizer(optimizer, self._masters, elementwise)
         self._passes: list[Objective] = []
         self._pipeline: tuple[object, Pipeline] | None = None

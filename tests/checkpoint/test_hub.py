@@ -52,6 +52,8 @@ def without_prediction(folder):
         (f"{TRAIN} --out tokens.npy/run", "tokens.npy/run"),
         (f"{TRAIN} --set hidden_size=40", "Its weights are for hidden_size=36"),
         (f"{VERIFY} --micro-batch-size 3", "micro"),
+        (f"{VERIFY} --seq-len 1000000 --batch-size 100000", "a step of"),
+        (f"{GENERATE} --max-new-tokens {10**12}", "its cache"),
         (f"{GENERATE} --prompt-ids 99", "token 99"),
         (f"checkpoint convert {NAME} served", "exists already"),
         (f"checkpoint convert {NAME} tokens.npy/new", "folder"),

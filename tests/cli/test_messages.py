@@ -155,3 +155,16 @@ def test_the_experts_of_a_prediction_module_that_is_off_are_not_called_unused(ds
         assert dsv3(*SHORT, *flags, f"--out=run-{depth}").status == 0
     without, off = (metrics(Path(f"run-{depth}"))[0]["unused_experts"] for depth in (0, 1))
     assert off == without
+
+
+def test_giving_the_length_silences_the_warning_about_an_arrays_shape(dsv3):
+    np.save("ids.npy", np.zeros((1, 9), int))
+    flags = "train", *MODEL, "--steps=1", "--batch-size=1", "--data=ids.npy"
+    assert "its shape is [1, 9]" in dsv3(*flags).err
+    assert "its shape" not in dsv3(*flags, "--seq-len=8").err
+
+
+def test_the_advice_after_too_high_a_rate_works(dsv3):
+    failed = dsv3(*SHORT, "--steps=1", "--lr=1e12", "--out=a run")
+    more = shlex.split(failed.err.partition("a lower --lr and ")[2])
+    assert failed.status == 1 and dsv3(*SHORT, "--steps=1", "--lr=1e-3", *more).status == 0

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dsv3.checkpoint.resume.step_folder import StepFolder
 from dsv3.training import fingerprints
 from tests import ranks
 from tests.checkpoint.runs import assert_same_run, copy_at_step_2, signal_after_step
@@ -141,3 +142,31 @@ def test_the_printed_command_starts_as_many_ranks(dsv3):
     done = ranks.run(words, PATH=path, **meet)
     assert done.returncode == 0 and "warning:" not in done.stderr, done.stderr
     assert_same_run(RUN, Path("unbroken"))
+
+
+def test_a_run_goes_on_after_the_checkpoint_that_it_began_from_is_gone(dsv3):
+    dsv3(*FIRST, "--out=parent")
+    child = *FIRST, "--model=parent/checkpoints/step-2"
+    dsv3(*child, "--out=unbroken")
+    with signal_after_step(2):
+        dsv3(*child, "--out", RUN)
+    shutil.rmtree("parent")
+    done = dsv3(*shlex.split((RUN / "command.sh").read_text())[1:])
+    assert done.status == 0 and "warning" not in done.err, done.err
+    assert_same_run(RUN, Path("unbroken"))
+
+
+@pytest.mark.parametrize("inside", ["checkpoints", "checkpoints/step-2"])
+def test_a_checkpoint_is_not_taken_for_the_runs_folder(dsv3, inside):
+    dsv3(*FIRST, "--out", RUN)
+    done = dsv3(*FIRST, "--resume", "--out", RUN / inside)
+    assert done.status == 2 and f"give --out the run, {RUN.resolve()}." in done.err
+
+
+def test_a_prediction_module_that_is_off_gains_no_moments_by_resuming(dsv3):
+    flags = *FIRST, "--set=num_nextn_predict_layers=1", "--mtp-weight=0", "--out", RUN
+    with signal_after_step(2):
+        dsv3(*flags)
+    dsv3(*flags, "--resume")
+    before, after = (StepFolder(RUN / f"checkpoints/step-{n}").reader.tensors for n in (2, 4))
+    assert set(before) == set(after)

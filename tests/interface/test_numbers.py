@@ -2,6 +2,7 @@
 
 import io
 import json
+import zlib
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -106,4 +107,19 @@ def test_layouts_counts_the_released_flops_and_traffic(layout):
 
 @pytest.mark.parametrize("layout", RELEASED["memory"])
 def test_memory_estimates_the_released_sizes(layout):
-    assert memory_figures(layout) == RELEASED["memory"][layout]
+    """The balance loss is over the scored rows now, and counting them takes three more integers."""
+    counts = {"static_bytes": 0, "activation_bytes": 24, "peak_bytes": 24}
+    released = RELEASED["memory"][layout]
+    assert memory_figures(layout) == {k: [n + counts[k] for n in released[k]] for k in released}
+
+
+def optimizer_order():
+    """`optimizer.state_dict()` numbers the parameters, so a saved one relies on their order."""
+    model = dsv3.DeepseekV3(dsv3.Config.load("tiny"))
+    names = {p: name for name, p in model.named_parameters()}
+    groups = dsv3.Trainer(model).optimizer.param_groups
+    return zlib.crc32(" ".join(names[p] for group in groups for p in group["params"]).encode())
+
+
+def test_the_default_optimizer_numbers_its_parameters_as_before():
+    assert optimizer_order() == 2199929671

@@ -5,6 +5,8 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 import dsv3
+from dsv3.model.attention import Attention
+from dsv3.model.layers import MLP
 
 SIZES = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 24, "moe_intermediate_size": 8}
 SIZES |= {"num_hidden_layers": 2, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
@@ -100,6 +102,28 @@ def logit_loss(model):
     model.register_forward_hook(lambda m, _, out: (m.penalty(out.square().mean(-1)), out)[1])
 
 
+class GeGLU(MLP):
+    def forward(self, x):
+        return self.down_proj(nn.functional.gelu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class NormedQueries(Attention):
+    def queries(self, q_latent, rotary):
+        return self.q_norm(super().queries(q_latent, rotary))
+
+    def up_project(self, latent, k_rope):
+        k, v = super().up_project(latent, k_rope)
+        return k, -4 * v.tanh()
+
+
+def subclassed_parts(model):
+    dense, sparse = (model.model.layers[index] for index in "01")
+    dense.mlp.__class__, dense.self_attn.__class__ = GeGLU, NormedQueries
+    dense.self_attn.q_norm = nn.RMSNorm(8)
+    sparse.mlp.shared_experts.gate = nn.Linear(16, 1)
+    sparse.mlp.shared_experts.register_forward_hook(lambda m, x, y: y * m.gate(x[0]).sigmoid())
+
+
 def everything(model):
     plan = stock_styles(model)
     del plan["model.layers.*.self_attn.kv_b_proj"]
@@ -110,6 +134,7 @@ def everything(model):
 
 ADDITIONS = {f.__name__: f for f in (root_hook, wrapped_linears, branches, stock_styles, z_loss)}
 ADDITIONS |= {"logit_loss": logit_loss, "subclass": lambda model: None, "everything": everything}
+ADDITIONS |= {"subclassed_parts": subclassed_parts}
 SUBCLASSED = "subclass", "everything"
 
 

@@ -1,8 +1,10 @@
 """What a user adds is run, on one rank as plain autograd would, and on several as on one."""
 
 import traceback
+import warnings
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -33,7 +35,9 @@ LAYOUTS = {
 }
 QUICK = [("everything", name) for name in LAYOUTS if name != "pp"]
 QUICK += [("z_loss", "zero3"), ("z_loss", "pp"), ("logit_loss", "pp"), ("stock_styles", "sp")]
-EVERY = [(a, name) for a in ADDITIONS for name in LAYOUTS if name != "pp" or a not in SUBCLASSED]
+QUICK += [("subclassed_parts", "tp")]
+REFUSED = [*((a, "pp") for a in SUBCLASSED), ("subclassed_parts", "sp"), ("subclassed_parts", "cp")]
+EVERY = [(a, name) for a in ADDITIONS for name in LAYOUTS if (a, name) not in REFUSED]
 PROMPTS = [[1, 2, 3, 4, 5], [7, 8]]
 
 
@@ -42,9 +46,9 @@ def share(x, model):
     return x.chunk(dp.size)[dp.index] if dp else x
 
 
-def step(model):
+def step(model, optimizer=lambda model: torch.optim.SGD(model.parameters(), 1)):
     """SGD at a rate of 1, so that the weights show the gradients."""
-    trainer = Trainer(model, torch.optim.SGD(model.parameters(), 1), clip=None, micro_batch_size=1)
+    trainer = Trainer(model, optimizer(model), clip=None, micro_batch_size=1)
     losses = trainer.forward_backward(share(TOKENS, model), share(SCORED, model))
     trainer.step()
     return losses
@@ -115,7 +119,80 @@ def weights_among_the_routed_experts_are_refused():
         dsv3.parallelize(model, LAYOUTS["ep"])
 
 
+def subclasses_that_cannot_be_split_are_refused():
+    for layout in "sp", "cp":
+        with pytest.raises(UsageError, match="Layer 0 has an attention of your own"):
+            model_with("subclassed_parts", LAYOUTS[layout])
+    moe = (model := model_with("root_hook")).model.layers["1"].mlp
+    moe.__class__ = type("Mine", (type(moe),), {})
+    with pytest.raises(UsageError, match=r"1\.mlp is a subclass of MoE"):
+        dsv3.parallelize(model, LAYOUTS["tp"])
+
+
+def weights_that_would_come_untied_are_refused():
+    for layout in "tp", "pp", "zero3":
+        layers = (model := model_with("root_hook")).model.layers
+        layers[1].self_attn.o_proj.weight = layers[0].self_attn.o_proj.weight
+        with pytest.raises(UsageError, match=r"o_proj\.weight are one weight"):
+            dsv3.parallelize(model, LAYOUTS[layout])
+    model = dsv3.DeepseekV3(replace(CONFIG, tie_word_embeddings=True))
+    model.lm_head = Adapted(model.lm_head, 16, CONFIG.vocab_size)
+    with pytest.raises(UsageError, match=r"lm_head\.base\.weight are one weight"):
+        dsv3.parallelize(model, LAYOUTS["tp"])
+
+
+def a_users_weight_cannot_call_itself_an_expert():
+    (model := model_with("root_hook")).mine = nn.Linear(2, 2)
+    model.mine.roles = {"weight": dsv3.Role(expert=True)}
+    with pytest.raises(UsageError, match=r"mine\.weight has Role\(expert=True\)"):
+        dsv3.parallelize(model, LAYOUTS["ep"])
+
+
+def dropout_keeps_replicated_weights_equal():
+    block = (model := model_with("z_loss")).model.layers["0"]
+    block.mlp = nn.Sequential(block.mlp, nn.Dropout(0.3))
+    torch.manual_seed(dist.get_rank())
+    step(dsv3.parallelize(model, LAYOUTS["tp"]))
+    first, second = model.parallel.mesh.from_all(model.model.norm.weight.to_local().tolist())
+    assert first == second
+
+
+def _with_a_step_hook(model):
+    def normalise(optimizer, *_):
+        for p in optimizer.param_groups[0]["params"]:
+            p.grad.div_(p.grad.norm() + 1e-3)
+
+    (optimizer := torch.optim.SGD(model.parameters(), 1)).register_step_pre_hook(normalise)
+    return optimizer
+
+
+class ReadsTags(torch.optim.Optimizer):
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 1})
+        for p in model.parameters():
+            p.lr_scale = 0.1
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.sub_(p.grad * getattr(p, "lr_scale", 1))
+
+
+def step_hooks_and_tags_on_parameters_give_one_ranks_update():
+    for make, layout in product((_with_a_step_hook, ReadsTags), ("tp", "zero1")):
+        step(whole := model_with("z_loss"), make)
+        with warnings.catch_warnings(action="ignore"):  # That ZeRO-1 can't slice.
+            step(model := model_with("z_loss", LAYOUTS[layout]), make)
+        for own in local_shards(model):
+            torch.testing.assert_close(own.tensor, whole.state_dict()[own.name][own.box])
+
+
 CHECKS = [
+    subclasses_that_cannot_be_split_are_refused,
+    weights_that_would_come_untied_are_refused,
+    a_users_weight_cannot_call_itself_an_expert,
+    dropout_keeps_replicated_weights_equal,
+    step_hooks_and_tags_on_parameters_give_one_ranks_update,
     a_plain_call_averages_every_gradient,
     generation_runs_wrappers_and_styles,
     stock_styles_split_the_weights,
@@ -192,7 +269,9 @@ def generated(model, **options):
 
 
 @pytest.mark.parametrize("speculate", [False, True])
-@pytest.mark.parametrize("addition", ["subclass", "root_hook", "wrapped_linears"])
+@pytest.mark.parametrize(
+    "addition", ["subclass", "root_hook", "wrapped_linears", "subclassed_parts"]
+)
 def test_generate_makes_the_models_own_greedy_choice(addition, speculate):
     model = model_with(addition)
     assert generated(model, speculate=speculate) == greedy(model)
@@ -205,6 +284,15 @@ def test_generate_runs_a_hook_on_kv_b_proj():
     assert generated(model) == greedy(model) != before
 
 
+def test_generate_refuses_an_attention_that_the_cache_cannot_serve():
+    attention = (model := model_with("z_loss")).model.layers["1"].self_attn
+    attention.__class__ = type("Mine", (type(attention),), {"attend": lambda *_: None})
+    for mine in attention, nn.Identity():
+        model.model.layers["1"].self_attn = mine
+        with pytest.raises(UsageError, match="Layer 1 has an attention of your own"):
+            generated(model)
+
+
 def test_a_model_under_torch_compile_trains_and_generates_without_its_graph():
     def refuse(*_):
         raise AssertionError("the model was traced")
@@ -215,11 +303,18 @@ def test_a_model_under_torch_compile_trains_and_generates_without_its_graph():
 
 
 @pytest.mark.parametrize("recompute", ["selective", "full"])
-def test_a_users_dropout_is_redone_with_the_same_mask(recompute):
+@pytest.mark.parametrize("way", ["wrapper", "hook", "in place"])
+def test_a_users_dropout_is_redone_with_the_same_mask(recompute, way):
     def gradients(layout):
-        attention = (model := model_with("z_loss")).model.layers["1"].self_attn
-        attention.kv_b_proj = nn.Sequential(nn.Dropout(0.5), attention.kv_b_proj)
-        Trainer(dsv3.parallelize(model, layout)).forward_backward(TOKENS)
+        block = (model := model_with("root_hook")).model.layers["1"]
+        if way == "wrapper":
+            block.self_attn.kv_b_proj = nn.Sequential(nn.Dropout(0.5), block.self_attn.kv_b_proj)
+        elif way == "in place":
+            block.input_layernorm = nn.Sequential(block.input_layernorm, nn.Dropout(0.5, True))
+        dsv3.parallelize(model, layout)
+        if way == "hook":
+            block.self_attn.kv_b_proj.register_forward_hook(lambda _, args, out: F.dropout(out))
+        Trainer(model).forward_backward(TOKENS)
         return {name: p.grad for name, p in model.named_parameters()}
 
     torch.testing.assert_close(gradients(Layout(recompute=recompute)), gradients(Layout()))
@@ -229,6 +324,20 @@ def test_a_forward_that_returns_no_logits_is_refused():
     (model := model_with("z_loss")).register_forward_hook(lambda _, args, out: {"logits": out})
     with pytest.raises(UsageError, match="return a tensor of logits"):
         Trainer(model).forward_backward(TOKENS)
+
+
+def test_a_forward_that_runs_the_model_twice_is_refused():
+    class Twice(dsv3.DeepseekV3):
+        def forward(self, tokens):
+            return super().forward(tokens) + super().forward(tokens)
+
+    with pytest.raises(UsageError, match=r"must call DeepseekV3\.forward once"):
+        Trainer(Twice(CONFIG)).forward_backward(TOKENS)
+
+
+def test_a_module_may_have_roles_of_another_kind():
+    (model := model_with("z_loss")).roles = ["user", "assistant"]
+    torch.testing.assert_close(step(model), step(model_with("z_loss")))
 
 
 def test_an_auxiliary_loss_that_is_not_one_for_each_token_is_refused():
@@ -257,6 +366,32 @@ def test_a_module_on_meta_starts_as_its_reset_parameters_or_its_roles_say():
     for mine in built_on_meta(lambda: Zeroed(3, 2)), built_on_meta(lambda: Declared(3, 2)):
         assert (mine.weight.tolist(), mine.bias.tolist()) == ([[0] * 3] * 2, [1, 1])
     assert 0 < built_on_meta(lambda: nn.Linear(4, 2)).weight.abs().max() <= 0.5
+
+
+class Parent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.out = nn.LayerNorm(2), nn.Linear(4, 2)
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.zeros_(self.out.weight)
+
+
+def test_children_on_meta_start_before_their_parent():
+    mine = built_on_meta(Parent)
+    assert mine.norm.weight.tolist() == [1, 1] and not mine.out.weight.any()
+    assert 0 < mine.out.bias.abs().max() <= 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_buffer_that_reset_parameters_leaves_out_is_refused(dtype):
+    def make():
+        (mine := Parent()).register_buffer("table", torch.ones(2, dtype=dtype))
+        return mine
+
+    with pytest.raises(UsageError, match=r"mine\.table is on the meta device"):
+        built_on_meta(make)
 
 
 def test_zeros_that_meta_has_lost_are_not_made_random():

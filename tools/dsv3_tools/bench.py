@@ -1,4 +1,4 @@
-"""Check our results against the peers', then time both in turn."""
+"""Check our results against other implementations, then time each in turn."""
 
 import os
 import traceback

@@ -31,6 +31,9 @@ class TrainingState:
         """Needs no other rank. Once all have succeeded, each must call `masters.publish()`."""
         random = [chunk for chunk in self._random() if chunk.name in reader.tensors]
         reader.fill([*self._chunks(reader.tensors), *random])
+        for master in self.optim.masters.all:
+            if not any(f"{key}.{master.name}" in reader.tensors for key in MOMENTS):
+                self.optim.optimizer.state.pop(master.tensor, None)  # It was never updated.
         for name, state, *_ in random:  # A rank that the saved run lacked keeps its own.
             if name.endswith("cpu"):
                 torch.set_rng_state(state)

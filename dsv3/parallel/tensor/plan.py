@@ -94,25 +94,23 @@ def expanded(plan: Plan, model: nn.Module) -> dict[str, ParallelStyle]:
 
 
 def _our_plan(model: DeepseekV3, parallel: Parallel) -> Table:
-    """Modules are found by their class, so a user's wrapper round one changes nothing."""
+    """Modules are found by their exact class: one in a wrapper is split, and a subclass is not."""
     # Under `sp`, tokens that must travel anyway leave from the rank that routed them.
     dispatched = parallel.layout.sp and not experts_follow_tp(parallel)
+    tables = {Attention: ATTENTION_PLAN, MLP: MLP_PLAN, MoE: {} if dispatched else MOE_PLAN}
     plan: Table = {}
 
     def visit(name: str, module: nn.Module, table: Table | None = None) -> None:
         if table is None:
-            kinds = (
-                (Attention, ATTENTION_PLAN),
-                (MLP, MLP_PLAN),
-                (MoE, {} if dispatched else MOE_PLAN),
-            )
-            table = next((table for kind, table in kinds if isinstance(module, kind)), {})
+            table = tables.get(type(module), {})
         inside = dict(module.named_modules())
         plan.update({f"{name}.{at}".strip("."): s for at, s in table.items() if at in inside})
         for at, child in module.named_children():
             path = f"{name}.{at}".strip(".")
             if table is MOE_PLAN and at == "shared_experts":
-                visit(path, child, SHARED_PLAN if type(child) is MLP else {"": WrappedMLP})
+                holders = {name.partition(".")[0] for name, _ in child.named_parameters()}
+                plain = type(child) is MLP and holders == set(SHARED_PLAN)
+                visit(path, child, SHARED_PLAN if plain else {"": WrappedMLP})
             elif path not in plan and table.get("") is not WrappedMLP:
                 visit(path, child)
 
