@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Flags for `make run` and `make gpu-check`, as in ARGS="--steps 1000".
 ARGS ?=
 
-.PHONY: run test test-slow test-floor lint gpu-check
+.PHONY: run test test-sweeps test-slow test-floor lint gpu-check
 
 run: $(VENV)/.installed
 	@ranks=2; \
@@ -16,14 +16,17 @@ run: $(VENV)/.installed
 		-m dsv3.run --ep $$ranks --backend auto $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not sweep and not slow'
+
+test-sweeps: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile -m 'sweep and not slow'
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -m slow --timeout 3600 -rP
 
 # The same tests on the oldest versions that pyproject.toml admits.
 test-floor:
-	$(MAKE) test VENV=.venv-floor CONSTRAINTS=constraints-floor.txt
+	$(MAKE) test test-sweeps VENV=.venv-floor CONSTRAINTS=constraints-floor.txt
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

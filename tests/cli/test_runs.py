@@ -27,6 +27,7 @@ def train(*flags):
     return main("dsv3", RANK_COMMANDS, ["train", *map(str, flags)])
 
 
+@pytest.mark.sweep
 def test_the_kernels_on_two_ranks_follow_one_eager_rank(short_run, tmp_path):
     flags = ["--ep", 2, "--backend", "triton", "--out", tmp_path]
     done = run(torchrun(2, *SHORT, *flags), TRITON_INTERPRET="0")
@@ -49,6 +50,7 @@ def test_the_main_job_on_the_kernels_follows_eager(short_run, tmp_path, ranks, l
     assert curve(tmp_path) == pytest.approx(curve(short_run), rel=1e-4)
 
 
+@pytest.mark.sweep
 def test_two_agents_train_as_two_nodes(short_run, tmp_path):
     meet = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     launcher = [sys.executable, "-m", "torch.distributed.run", *meet]
@@ -97,6 +99,7 @@ sys.exit(main("", RANK_COMMANDS, default="train"))
     ("fault", "shown", "timeout"),
     [("1 / 0", "rank 1: failed", 600), ("hang()", "rank 0: another rank stopped", 10)],
 )
+@pytest.mark.sweep
 def test_when_a_rank_fails_all_end_and_only_the_first_error_shows(tmp_path, fault, shown, timeout):
     (tmp_path / "sabotage.py").write_text(SABOTAGE.format(fault=fault))
     command = torchrun(2, *SHORT, "--ep", 2, "--timeout", timeout, "--out", tmp_path / "out")

@@ -139,6 +139,7 @@ print(json.dumps([asdict(report) for report in compiler.reports()]))
     "case",
     ["90 1024", *(pytest.param(f"{a} 1024 64 2", marks=pytest.mark.slow) for a in (89, 90, 100))],
 )
+@pytest.mark.sweep
 def test_machine_code_has_no_spills_and_uses_fp8_tensor_cores(case):
     command, env = [sys.executable, "-c", COMPILE, *case.split()], ranks.environment()
     env.pop("TRITON_INTERPRET", None)

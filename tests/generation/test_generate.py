@@ -32,6 +32,7 @@ def model():
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.sweep
 def test_greedy_tokens_are_transformers_on_every_backend(variant, tmp_path):
     dsv3.save_pretrained(small_model(**VARIANTS[variant]), tmp_path)
     theirs = by_transformers(tmp_path, PROMPTS, 8)

@@ -22,6 +22,7 @@ def found():
     return json.loads(python("-m", "tests.kernels.machine_code"))
 
 
+@pytest.mark.sweep
 def test_machine_code(found):
     """One test, so that one process compiles, however the tests are spread."""
     assert [kernel for kernel in found["good"] if kernel["faults"]] == []

@@ -125,6 +125,7 @@ def test_no_tokens_give_empty_outputs_and_zero_gradients(backend):
 
 @cpu_only
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.sweep
 def test_no_tensor_is_made_on_the_default_device(backend):
     trainer, batch = Trainer(DeepseekV3(SMALL, backend)), tokens(2, 9)
     with torch.device("meta"):

@@ -74,6 +74,7 @@ SLOW = [
 
 
 @pytest.mark.parametrize("cases", [QUICK, pytest.param(SLOW, marks=pytest.mark.slow)])
+@pytest.mark.sweep
 def test_layouts_compile_into_few_graphs_with_the_same_gradients(cases):
     for results in on_ranks(2, check, [case for case, _ in cases], timeout=3000):
         for (case, wanted), (graphs, error) in zip(cases, results, strict=True):
@@ -82,12 +83,13 @@ def test_layouts_compile_into_few_graphs_with_the_same_gradients(cases):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels don't take CPU tensors here")
+@pytest.mark.sweep
 def test_blocks_of_one_kind_share_a_graph_on_the_kernels():
     [(graphs, error)] = check([{"backend": "triton"}])
     assert graphs == 2 and error < 1e-5
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_inductor_gives_the_same_gradients_with_a_prediction_module():
     [(graphs, error)] = check([{"model": SMALL | {"num_nextn_predict_layers": 1}}], "inductor")
     assert graphs == 3 and error < 1e-4

@@ -77,6 +77,7 @@ def check(world_size, cases, steps):
 
 
 @pytest.mark.parametrize("world_size", COVERING)
+@pytest.mark.sweep
 def test_covering_layouts_match_one_rank(world_size):
     check(world_size, COVERING[world_size], steps=2)
 

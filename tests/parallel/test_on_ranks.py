@@ -306,5 +306,6 @@ def a_layer_waits_on_the_host_once():
     assert not {"_local_scalar_dense", "nonzero"} & spy.names
 
 
+@pytest.mark.sweep
 def test_all_checks_hold_on_four_ranks(tmp_path):
     assert on_ranks(4, run_checks, str(tmp_path)) == [len(CHECKS)] * 4

@@ -116,6 +116,7 @@ def verdicts():
 
 
 @pytest.mark.parametrize("plant", FAULTS)
+@pytest.mark.sweep
 def test_verify_names_the_planted_fault(verdicts, plant):
     (name, fault), (_, place, kind) = verdicts[plant.__name__], FAULTS[plant]
     assert name == place and kind in fault

@@ -88,6 +88,7 @@ def test_published_linears_come_out_exactly(capsys, tmp_path):
 
 
 @pytest.mark.parametrize("runs", [LAYOUTS, pytest.param(MORE_LAYOUTS, marks=pytest.mark.slow)])
+@pytest.mark.sweep
 def test_report_without_hardware_equals_a_real_run(runs):
     runs = [f"{SMALL} {flags}" for flags in runs]
     for rank, results in enumerate(on_ranks(RANKS, live_reports, runs)):

@@ -20,6 +20,7 @@ def report(capsys, flags):
 @pytest.mark.parametrize(
     "runs", [MEMORY_RUNS[:3], pytest.param(MEMORY_RUNS[3:], marks=pytest.mark.slow)]
 )
+@pytest.mark.sweep
 def test_static_bytes_are_exact_and_the_peak_is_that_of_a_real_run(runs):
     for flags, stage, static, held, peak, measured in memory_rows(runs):
         assert static == held, f"stage {stage}: {flags}"

@@ -124,6 +124,7 @@ def launch():
 
 
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.sweep
 def test_under_each_layout(launch, name):
     for rank in launch:
         assert rank[name] is None, rank[name]
