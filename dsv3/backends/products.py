@@ -13,8 +13,9 @@ from dsv3_kernels.registration import has_tangent, recording
 CPU = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
 # The 16-bit types that this CPU has no instructions for. Float32 is several times faster.
 WIDENED = frozenset(t for t in (torch.bfloat16, torch.float16) if not cpu_multiplies(t))
-# torch gives float32 to MKL, which runs at half of oneDNN's speed on AMD. Only AMD has SSE4a.
-ONEDNN_IS_FASTER = torch.backends.mkldnn.is_available() and bool(CPU.get("sse4a"))
+AMD = bool(CPU.get("sse4a"))  # No other maker has these instructions.
+# torch gives float32 to MKL, which leaves AMD's AVX-512 unused. With AVX2 alone it is the faster.
+ONEDNN_IS_FASTER = torch.backends.mkldnn.is_available() and AMD and bool(CPU.get("avx512_f"))
 FEW = 8  # With fewer rows, reading the other operand is all of a product's cost.
 SMALL = 2**20  # With fewer multiplications, a call to oneDNN costs more than it saves.
 
@@ -53,7 +54,7 @@ def halves_are_faster(x: Tensor, weight: Tensor) -> bool:
     """
     rows, inner = weight.shape[-2:]
     fits = inner <= 2048 and rows % 2 == 0 and x.dtype == weight.dtype == torch.float32
-    plain = ONEDNN_IS_FASTER and not torch.is_grad_enabled() and has_values(x)
+    plain = AMD and not torch.is_grad_enabled() and has_values(x)
     return plain and fits and weight.is_contiguous() and torch.get_num_threads() <= 2
 
 

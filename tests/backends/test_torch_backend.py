@@ -212,6 +212,6 @@ def test_autocast_computes_low_and_gives_float32_gradients():
 @pytest.mark.parametrize("outputs", [6, 7])
 @torch.no_grad()
 def test_few_strided_tokens_by_halves_are_a_plain_linear(lead, outputs, monkeypatch):
-    monkeypatch.setattr("dsv3.backends.products.ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr("dsv3.backends.products.AMD", True)
     x, weight = torch.randn(*lead, 23)[..., 1:21:2], torch.randn(outputs, 10)
     torch.testing.assert_close(get_backend("torch").linear(x, weight), x @ weight.T)

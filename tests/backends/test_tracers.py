@@ -156,6 +156,7 @@ def test_a_traced_fp8_layer_runs_and_refuses_backward(name, tracer, grad):
 
 def test_the_forward_mode_derivative_survives_onednn(monkeypatch):
     monkeypatch.setattr(products, "ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr(products, "AMD", True)
     x, weight = torch.randn(2, 128, 128)
     with torch.no_grad():
         _, tangent = torch.func.jvp(lambda x: get_backend("torch").linear(x, weight), (x,), (x,))
