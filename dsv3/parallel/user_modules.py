@@ -38,7 +38,7 @@ def give_values(model: DeepseekV3) -> None:
             own = [t for name, t in _tensors(module, prefix).items() if name in blank]
             wraps_ours = any(hasattr(inner, "backend") for inner in module.modules())
             if own and not wraps_ours and hasattr(module, "reset_parameters"):
-                module.reset_parameters()  # type: ignore[operator]
+                module.reset_parameters()
                 for t in own if type(module).__module__.startswith("torch.") else ():
                     if t in rewritten and t.is_floating_point():
                         t.fill_(torch.nan)
@@ -74,7 +74,7 @@ def check_places(model: DeepseekV3, layout: Layout) -> None:
                 "embedding, the final norm or the head, or go without pp."
             )
     _check_shared_weights(model, layout)
-    routed = {}
+    routed: dict[str, bool] = {}  # Whether each weight of the routed experts is in our module.
     for prefix, module in model.named_modules():
         if isinstance(module, MoE):
             if layout.tp > 1 and type(module) is not MoE:
