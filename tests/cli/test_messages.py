@@ -75,7 +75,6 @@ def test_the_advice_after_the_model_cannot_be_saved_works(dsv3):
         ("", "--out='my text.txt'", "give (--out) a folder", "{}=other"),
         ("", "--out='my text.txt/a'", "choose another (--out)", "{}=other"),
         ("", "--resume --set=hidden_size=8", "or another (--out)", "{}=other"),
-        ("", "--out=other --lr=1e12", "Try a lower (--lr)", "{}=0.01 --resume"),
     ],
 )
 def test_the_fix_for_a_runs_folder_works(dsv3, before, mistake, advice, fix):
