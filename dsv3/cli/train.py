@@ -153,12 +153,12 @@ def _model_or_run(args: Namespace) -> str:
 
 def _batch(args: Namespace, setup: Setup) -> flags.Batch:
     """It is checked against the layout, the memory and the model's context."""
-    from dsv3.data.batches import AS_STREAM, ready_made_length
+    from dsv3.data.batches import ready_made_length
     from dsv3.parallel.build import require_step_room
 
     args.seq_len = args.seq_len or ready_made_length(args.data)
     shape = _rows_shape(args.data)
-    origin = f"{args.data} has shape {shape}, a sequence a row. {AS_STREAM} " if shape else ""
+    origin = f"{args.data} has shape {shape}, a sequence a row. " if shape else ""
     try:
         batch = flags.batch_from(args, setup.layout, setup.config, warn=False)
         require_step_room(setup.config, setup.layout, batch, setup.device, setup.dtype, setup.fp8)

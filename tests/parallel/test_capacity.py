@@ -88,8 +88,10 @@ def test_a_step_too_large_is_refused_before_the_model_is_made(
     with monkeypatch.context() as patch:
         patch.delattr("dsv3.cli.setup.Setup.model")
         assert main(command) == 2
-    (message,) = capsys.readouterr().err.splitlines()
+    *warnings, message = capsys.readouterr().err.splitlines()
     assert named in message and "8.0 GiB" in message and not Path("runs").exists()
+    assert ["save them flat" in line for line in warnings] == [True] * ("ids.npy" in flags)
+    assert "save them flat" not in message
     assert main([*command, *fix.split()]) == 0
 
 
