@@ -154,10 +154,11 @@ def _model_or_run(args: Namespace) -> str:
 def _batch(args: Namespace, setup: Setup) -> flags.Batch:
     """It is checked against the layout, the memory and the model's context."""
     from dsv3.data.batches import ready_made_length
+    from dsv3.data.token_files import rows_shape
     from dsv3.parallel.build import require_step_room
 
     args.seq_len = args.seq_len or ready_made_length(args.data)
-    shape = _rows_shape(args.data)
+    shape = rows_shape(args.data)
     origin = f"{args.data} has shape {shape}, a sequence a row. " if shape else ""
     try:
         batch = flags.batch_from(args, setup.layout, setup.config, warn=False)
@@ -168,22 +169,15 @@ def _batch(args: Namespace, setup: Setup) -> flags.Batch:
     return batch
 
 
-def _rows_shape(data: Path | None) -> list[int] | None:
-    """The shape of a 2-D .npy file."""
-    from dsv3.data.token_files import is_token_file, open_token_file
-
-    if not (data and is_token_file(path := user_path(data))):
-        return None
-    return list(ids.shape) if (ids := open_token_file(path)).ndim == 2 else None
-
-
 def _opening(job: "Run", args: Namespace, setup: Setup) -> Iterator[str]:
+    from dsv3.data.token_files import rows_shape
+
     count = len(job.data[0])
     shape = f" (the rows of an array of shape {[count, args.seq_len + 1]})"
     yield f"Training {args.model} with {setup.describe(job.trainer.model, args.seq_len)}"
     yield (
         f"{args.steps} steps of {args.batch_size} × {args.seq_len} tokens, "
-        f"from {count:,} sequences{shape * bool(_rows_shape(args.data))}, into {job.out}"
+        f"from {count:,} sequences{shape * bool(rows_shape(args.data))}, into {job.out}"
     )
     if job.position.step:
         yield f"Resuming from the checkpoint of step {job.position.step}"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dsv3.data.corpus import default_text
 from dsv3.data.token_cache import Tokens, tokenise
-from dsv3.data.token_files import AS_STREAM, id_range, is_token_file, open_token_file
+from dsv3.data.token_files import AS_STREAM, id_range, is_token_file, open_token_file, rows_shape
 from dsv3.data.tokenizer import Tokenizer
 from dsv3.errors import UsageError
 from dsv3.files import file_error, path_suggestion, printable, user_path
@@ -140,15 +140,12 @@ def shuffled(index: int, size: int, key: str) -> int:
 
 def ready_made_length(path: Path | None) -> int | None:
     """The sequence length of a 2-D .npy file, or None for data that can be cut to any length."""
-    if path is None or not is_token_file(path := _existing(path)):
+    if path is None or not (shape := rows_shape(path := _existing(path))):
         return None
-    ids = open_token_file(path)
-    if ids.ndim == 1:
-        return None
-    rows, width = ids.shape
+    rows, width = shape
     if rows == 1 or width == 2 or width > max(rows, LONG_ROW):
         message = (
-            f"{path}: its shape is {[rows, width]}, so it is read as {rows:,} ready-made "
+            f"{path}: its shape is {shape}, so it is read as {rows:,} ready-made "
             f"sequence{'s' * (rows > 1)}, with --seq-len {width - 1}. {AS_STREAM}"
         )
         warnings.warn(printable(message), stacklevel=2)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from dsv3.data.token_cache import cached
-from dsv3.files import file_error, refuse_lfs_pointer
+from dsv3.files import file_error, refuse_lfs_pointer, user_path
 
 AS_STREAM = "If the ids are one stream, save them flat: `numpy.save(path, ids.reshape(-1))`."
 _SCAN_ELEMENTS = 2**22
@@ -41,6 +41,13 @@ def open_token_file(path: Path) -> np.memmap:
             * (ids.size > 1),
         )
     return ids
+
+
+def rows_shape(path: Path | None) -> list[int] | None:
+    """The shape of a 2-D .npy file, or None for any other data."""
+    if path is None or not is_token_file(path := user_path(path)):
+        return None
+    return list(ids.shape) if (ids := open_token_file(path)).ndim == 2 else None
 
 
 def id_range(path: Path, ids: np.memmap) -> tuple[int, int]:
