@@ -4,7 +4,7 @@ DTensor alone would add up partial results that are each rounded, which Muon doe
 also has no rule for many operations, such as the decompositions of `torch.linalg`.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ class GatherOperands(dispatch_mode()):  # type: ignore[misc]
         if _is_elementwise(op) and all(map(_can_stay_sharded, targets)):
             return op(*args, **kwargs)
         sharded = {id(x): x for x in tree_leaves((args, kwargs)) if isinstance(x, DTensor)}
-        whole = {key: x.full_tensor() for key, x in sharded.items()}
+        # torch 2.11 can't gather a DTensor that requires a gradient here.
+        whole = {key: cast(DTensor, x.detach()).full_tensor() for key, x in sharded.items()}
         args, kwargs = tree_map_only(DTensor, lambda x: whole[id(x)], (args, kwargs))
         result = op(*args, **kwargs)
         for x in targets:
