@@ -140,7 +140,9 @@ def _joined(tensor: Tensor, master: Master, parallel: Parallel) -> Tensor:
 def _shard(value: Any, master: Master) -> Any:
     """Undoes the split of `_joined`."""
     if master.sliced and isinstance(value, DTensor):
-        return value.redistribute(placements=(Replicate(), *value.placements[1:]))
+        shard = value.redistribute(placements=(Replicate(), *value.placements[1:]))
+        # torch 2.11 may give a strided local tensor, which `contiguous` would not notice.
+        return shard.clone(memory_format=torch.contiguous_format)
     return value
 
 
