@@ -113,6 +113,9 @@ class Sequences:
             scored[row, unscored : len(ids)] = True
         return torch.from_numpy(tokens), torch.from_numpy(scored)
 
+    def positions(self, start: int, count: int, seed: int | None) -> Tensor | None:
+        return None
+
     def _row(self, index: int) -> Row:
         for part in self.parts:
             if index < len(part):
