@@ -51,7 +51,9 @@ class Bucket:
             else:
                 values = values.float()
             owner = parallel.owns(name, p, self.sliced)
-            self.masters.append(Master(name, p, values, values, owner, self.sliced, start))
+            bounds = range(self.axis.size + 1) if self.sliced else ()
+            edges = tuple(min(max(share * i - at, 0), size) for i in bounds)
+            self.masters.append(Master(name, p, values, values, owner, self.sliced, start, edges))
 
     def allocate(self) -> None:
         """Call once the parameters have the dtype that they compute in."""

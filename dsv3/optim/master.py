@@ -20,6 +20,7 @@ class Master:
     owner: bool  # True on exactly one of the ranks that hold these same values.
     sliced: bool = False  # As under ZeRO-1.
     start: int = 0  # Where the slice starts in the flattened shard.
+    edges: tuple[int, ...] = ()  # Where each rank's slice starts, and where the last one ends.
 
     @property
     def gradient(self) -> Tensor:

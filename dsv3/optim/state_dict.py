@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from dsv3.errors import UsageError
 from dsv3.optim.master import Master, per_element
+from dsv3.optim.muon import Muon
 from dsv3.optim.probing import twin_of, wrapped
 from dsv3.optim.stepping import MasterOptimizer
 from dsv3.parallel.state import Parallel
@@ -96,6 +97,8 @@ def load_state_dict(model: nn.Module, optim: MasterOptimizer, state: dict[str, A
 
 def _first_state(optim: MasterOptimizer, master: Master) -> dict[str, Any]:
     """Optimizers make their state in their first step. A copy takes one, on a copy of a master."""
+    if isinstance(optim.optimizer, Muon):  # Its step needs the other ranks.
+        return optim.optimizer.blank_state(master)
     values = master.values.detach().clone()
     stand_in = replace(master, values=values, tensor=master.wrap(values))
     values.grad = torch.zeros_like(values)

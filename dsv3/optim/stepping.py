@@ -6,7 +6,7 @@ elementwise optimizer steps on the local shards, which is faster. Any other step
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,8 +61,11 @@ class MasterOptimizer:
         for masters, group in zip(self._groups, self.optimizer.param_groups, strict=True):
             yield from ((master, group) for master in masters)
 
-    def step(self) -> None:
+    def step(self, then: Callable[[], None] | None = None) -> None:
+        """`then` may change the updated masters, before the model gets them."""
         self.step_on(self.optimizer, [master for master, _ in self.held()])
+        if then:
+            then()
         self.masters.publish()
         self.steps += 1
 

@@ -5,6 +5,7 @@ from dsv3_kernels.contracts import Order, Sink
 from dsv3_kernels.decode import attend_latent
 from dsv3_kernels.expert_layer import experts
 from dsv3_kernels.flash.function import attention
+from dsv3_kernels.flash.max_logits import max_logits
 from dsv3_kernels.fp8.ops import grouped_mm_fp8, quantize_fp8
 from dsv3_kernels.grouped import grouped_mm
 from dsv3_kernels.moving import combine, gather
@@ -24,6 +25,7 @@ __all__ = [
     "gather",
     "grouped_mm",
     "grouped_mm_fp8",
+    "max_logits",
     "quantize_fp8",
     "rms_norm",
     "rotate",

@@ -105,8 +105,10 @@ def attention(s: Shapes, rows_each: int) -> None:
     tokens, plain = max(s.tokens_for(rows_each), LONG), s.head_width - s.rotary_width
     q = s.tensor(2, tokens, s.heads, s.head_width)
     k, v = s.tensor(2, tokens, s.heads, plain + s.value_width).split([plain, s.value_width], -1)
+    k_rope = s.tensor(2, tokens, s.rotary_width)
     for first_keys in None, s.tensor(2, tokens, dtype=torch.int32):
-        backward(ops.attention(q, k, s.tensor(2, tokens, s.rotary_width), v, None, first_keys))
+        backward(ops.attention(q, k, k_rope, v, None, first_keys))
+        ops.max_logits(q, k, k_rope, None, first_keys)
 
 
 def decoding(s: Shapes, rows_each: int) -> None:

@@ -57,6 +57,7 @@ def test_machine_code(found):
         "attention": 12 + 4,
         "attention_query_grad": 20 + 2 * 4,
         "attention_key_grad": 20 + 3 * 2,
+        "max_logits": 12,
     }
     assert [k["name"] for k in found["attention"] if k["tensor_core"]] == list(steps)
     for kernel in found["attention"]:
@@ -88,7 +89,7 @@ print(json.dumps([(report.name, report.tile, report.faults) for report in compil
 @pytest.mark.parametrize("widths", [(192, 64, 128), (256, 64, 256), (48, 16, 32)], ids=str)
 def test_attention_is_within_its_limits_at_each_models_widths(widths, dtype, arch):
     kernels = json.loads(python("-c", ATTENTION, json.dumps([arch, dtype, *widths])))
-    assert len({name for name, _, _ in kernels}) == 4
+    assert len({name for name, _, _ in kernels}) == 5
     assert [kernel for kernel in kernels if kernel[2]] == []
 
 

@@ -1,4 +1,4 @@
-"""The tiles of the three attention kernels, and how a head's width is cut into pieces."""
+"""The tiles of the attention kernels, and how a head's width is cut into pieces."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -89,6 +89,12 @@ NARROW = {
         90: [Tile(128, 32, 8, 4), Tile(128, 64, 8, 3, apart=True)],
         100: [Tile(128, 32, 8, 3)],
     },
+    "max_logits": {
+        80: [Tile(128, 64, 8, 3)],
+        89: [Tile(128, 32, 8, 3)],
+        90: [Tile(128, 128, 8, 3)],
+        100: [Tile(128, 128, 8, 3)],
+    },
 }
 # For keys and values up to 256 wide, as GLM's.
 WIDE = {
@@ -109,6 +115,12 @@ WIDE = {
         89: [Tile(64, 16, 4, 3, apart=True)],
         90: [Tile(128, 32, 8, 3, apart=True)],
         100: [Tile(128, 16, 8, 3, apart=True)],
+    },
+    "max_logits": {
+        80: [Tile(128, 32, 8, 3)],
+        89: [Tile(64, 32, 4, 3)],
+        90: [Tile(128, 64, 8, 3)],
+        100: [Tile(128, 64, 8, 3)],
     },
 }
 GENERAL = [Tile(32, 16, 8, 1, step=16, columns=64)]  # For float32, and odd widths and strides.

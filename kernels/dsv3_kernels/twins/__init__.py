@@ -1,7 +1,7 @@
 """Each kernel in plain PyTorch, with the same signature. Needs no Triton."""
 
 from dsv3_kernels.contracts import Order, Sink
-from dsv3_kernels.twins.attention import attention
+from dsv3_kernels.twins.attention import attention, max_logits
 from dsv3_kernels.twins.decode import attend_latent
 from dsv3_kernels.twins.fp8 import grouped_mm_fp8, quantize_fp8
 from dsv3_kernels.twins.matmul import experts, grouped_mm
@@ -19,6 +19,7 @@ __all__ = [
     "gather",
     "grouped_mm",
     "grouped_mm_fp8",
+    "max_logits",
     "quantize_fp8",
     "rms_norm",
     "rotate",

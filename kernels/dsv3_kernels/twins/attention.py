@@ -1,6 +1,7 @@
 """Causal latent attention, a block of queries at a time, in float32 at least."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -26,25 +27,51 @@ def attention(
     sees; one that sees no key gives zeros. `scale` is 1/√(N+R) by default.
     """
     check_attention(q, k, k_rope, v, scale, first_keys)
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    with nullcontext() if q.is_meta else torch.autocast(q.device.type, enabled=False):
-        return _by_blocks(q, k, k_rope, v, scale, first_keys)
+    values, blocks = widen(v), []
+    with _without_autocast(q):
+        for scores, seen in _scores(q, k, k_rope, scale, first_keys):
+            sees_any = seen.any(-1, keepdim=True)
+            shares = scores.masked_fill(~seen & sees_any, -torch.inf).softmax(-1) * sees_any
+            blocks.append(torch.einsum("bhst,bthv->bshv", shares, values[:, : scores.shape[3]]))
+        return torch.cat(blocks, 1).to(q.dtype).contiguous()
 
 
-def _by_blocks(
-    q: Tensor, k: Tensor, k_rope: Tensor, v: Tensor, scale: float, first_keys: Tensor | None
+def max_logits(
+    q: Tensor,
+    k: Tensor,
+    k_rope: Tensor,
+    scale: float | None = None,
+    first_keys: Tensor | None = None,
 ) -> Tensor:
-    (batch, queries, heads, _), length = q.shape, k.shape[1]
+    """The largest scaled logit of each query and head in `attention`: float32 [B, S, H].
+
+    It is -inf for a query that sees no key, and has no gradient.
+    """
+    check_attention(q, k, k_rope, k, scale, first_keys)
+    if not k.shape[1]:
+        return q.new_empty(q.shape[:3], dtype=torch.float32)
+    with _without_autocast(q):
+        blocks = _scores(q.detach(), k.detach(), k_rope.detach(), scale, first_keys)
+        tops = [scores.masked_fill_(~seen, -torch.inf).amax(-1).mT for scores, seen in blocks]
+        return torch.cat(tops, 1).float().contiguous()
+
+
+def _without_autocast(q: Tensor) -> AbstractContextManager:
+    return nullcontext() if q.is_meta else torch.autocast(q.device.type, enabled=False)
+
+
+def _scores(
+    q: Tensor, k: Tensor, k_rope: Tensor, scale: float | None, first_keys: Tensor | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each block of queries' scores [B, H, rows, keys up to its last], and which of them count."""
+    (batch, queries, heads, width), length = q.shape, k.shape[1]
+    scale = width**-0.5 if scale is None else scale
     keys = torch.cat([widen(k), widen(k_rope)[:, :, None].expand(-1, -1, heads, -1)], -1)
-    values, positions = widen(v), torch.arange(length, device=q.device)
-    size, blocks = max(MOST_SCORES // max(batch * heads * length, 1), 1), []
+    positions = torch.arange(length, device=q.device)
+    size = max(MOST_SCORES // max(batch * heads * length, 1), 1)
     for start in range(0, max(queries, 1), size):
         rows, stop = slice(start, start + size), min(length - queries + start + size, length)
         seen = positions[:stop] <= positions[length - queries :][rows, None]
         if first_keys is not None:
             seen = seen & (positions[:stop] >= first_keys[:, None, rows, None])
-        scores = scale * torch.einsum("bshw,bthw->bhst", widen(q[:, rows]), keys[:, :stop])
-        sees_any = seen.any(-1, keepdim=True)
-        shares = scores.masked_fill(~seen & sees_any, -torch.inf).softmax(-1) * sees_any
-        blocks.append(torch.einsum("bhst,bthv->bshv", shares, values[:, :stop]))
-    return torch.cat(blocks, 1).to(q.dtype).contiguous()
+        yield scale * torch.einsum("bshw,bthw->bhst", widen(q[:, rows]), keys[:, :stop]), seen
