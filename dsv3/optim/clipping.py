@@ -16,5 +16,5 @@ def gradient_norm(masters: Masters, device: torch.device) -> Tensor:
 
 
 def clip_gradients(masters: Masters, norm: float, limit: float | None) -> None:
-    if limit and norm > limit:
+    if limit and norm > limit and masters.learning:  # A stage may have nothing that trains.
         foreach_mul([m.gradient for m in masters.learning], limit / (norm + 1e-6))

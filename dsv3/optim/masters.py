@@ -17,8 +17,8 @@ from dsv3.model.roles import roles_of
 from dsv3.optim.buckets import Bucket
 from dsv3.optim.master import Master, tags_of
 from dsv3.parallel.local_weights import shadowing
-from dsv3.parallel.state import Parallel
-from dsv3.torch_private import local
+from dsv3.parallel.state import Parallel, compute_dtype
+from dsv3.torch_private import apply_to_tensors, local, uncompiled
 
 
 def make_masters(
@@ -116,7 +116,11 @@ class BucketedMasters(Masters):
                 groups[unit, kind][name] = p
         self.buckets = {key: Bucket(named, parallel, dtype, zero1) for key, named in groups.items()}
         tags = [(p, tags_of(p)) for p in model.parameters()]
-        model.to(dtype)
+        if vars(uncompiled(model)).get("lora") and compute_dtype(model) == dtype:
+            # The base stays as it was loaded, with its routers perhaps in float32.
+            apply_to_tensors(model, lambda t: t.to(dtype) if t.requires_grad else t)
+        else:
+            model.to(dtype)
         for p, own in tags:  # A cast takes them from DTensors.
             vars(p).update(own)
         leaves = {}

@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.optim import AdamW
 
 from dsv3.errors import UsageError
+from dsv3.optim.adamw import MOMENTS
 from dsv3.optim.master import Master, per_element
 from dsv3.optim.muon import Muon
 from dsv3.optim.probing import twin_of, wrapped
@@ -78,6 +80,7 @@ def load_state_dict(model: nn.Module, optim: MasterOptimizer, state: dict[str, A
                     "optimizer, and fill this Trainer's own state_dict() with "
                     "torch.distributed.checkpoint.load."
                 )
+    _require_same_optimizer(optim, saved["state"])
     trained = {id(m.parameter) for m in optim.masters.all}
     rest = {name: x for name, x in state["model"].items() if id(weights[name]) not in trained}
     model.load_state_dict(rest, strict=False)
@@ -93,6 +96,19 @@ def load_state_dict(model: nn.Module, optim: MasterOptimizer, state: dict[str, A
             if f"{m.name}.{key}" not in placeholders and m.tensor.numel():
                 optim.optimizer.state[m.tensor][key] = value
     optim.steps = state["step"]
+
+
+def _require_same_optimizer(optim: MasterOptimizer, states: dict[str, dict]) -> None:
+    """As far as the state's keys tell: those of a user's own optimizer are not known."""
+    optimizer = optim.optimizer
+    if isinstance(optimizer, Muon) or type(optimizer) is AdamW:
+        for m, _ in optim.held():
+            keys = optimizer.moments(m) if isinstance(optimizer, Muon) else MOMENTS
+            if states.get(m.name) and not states[m.name].keys() >= set(keys):
+                raise UsageError(
+                    f"The state of {m.name} is that of another optimizer: it has no {keys[0]}. "
+                    "Give both Trainers the same optimizer."
+                )
 
 
 def _first_state(optim: MasterOptimizer, master: Master) -> dict[str, Any]:

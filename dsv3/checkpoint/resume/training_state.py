@@ -15,7 +15,7 @@ from dsv3.optim.adamw import MOMENTS
 from dsv3.optim.master import Master
 from dsv3.optim.muon import MOMENTUM, Muon
 from dsv3.optim.stepping import MasterOptimizer
-from dsv3.parallel.shards import SCALE, LocalShard, local_shards, offset_of
+from dsv3.parallel.shards import LocalShard, local_shards, offset_of
 from dsv3.torch_private import local
 
 CHUNK_ELEMENTS = 2**23  # A chunk is read whole, however little of it a rank needs.
@@ -79,15 +79,15 @@ class TrainingState:
                 if state and (saved is None or any(name in saved for name in names.values())):
                     for key, name in names.items():
                         yield from _cut(name, local(state[key]), master)
+        if vars(self.model).get("lora"):  # All else is the base model's.
+            return
         # The persistent buffers, such as the routing bias, and the frozen parameters.
         rest = self.model.state_dict().keys() - {master.name for master in masters}
-        if vars(self.model).get("lora"):  # Its frozen parameters come from the base model.
-            rest -= {name + end for name, _ in self.model.named_parameters() for end in ("", SCALE)}
         yield from (s for s in local_shards(self.model) if s.name in rest and s.tensor.numel())
 
     def _random(self) -> list[LocalShard]:
         rank, states = self.optim.masters.parallel.mesh.rank, {"cpu": torch.get_rng_state()}
-        if self.optim.masters.all[0].values.is_cuda:
+        if next(self.model.parameters()).is_cuda:
             states["cuda"] = torch.cuda.get_rng_state()
         return [
             LocalShard(f"random.{rank}.{kind}", s, s.shape, (0,), True)
