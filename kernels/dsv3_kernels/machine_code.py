@@ -20,8 +20,8 @@ TENSOR_CORE = ("HMMA", "QMMA", "HGMMA", "QGMMA", "UTCHMMA", "UTCQMMA")
 COPY = ("LDGSTS", "UTMALDG", "UTMASTG", "UTMAREDG")
 SHF_EXECINSTR = 4
 NARROW_DOT = re.compile(r"tt\.dot .*: tensor<[\dx]+(b?f16|f8)")
-# These read each step's product before the next, for a softmax or a scale, so they have to wait.
-MAY_DRAIN = "attention", "attend_latent", "fp8"
+# These read each step's product before the next, for a softmax, maximum or scale, so must wait.
+MAY_DRAIN = "attention", "max_logits", "attend_latent", "fp8"
 
 
 @dataclass(frozen=True)
