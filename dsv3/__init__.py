@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dsv3.model.transformer import DeepseekV3 as DeepseekV3
     from dsv3.parallel.layout import Layout as Layout
     from dsv3.parallel.parallelize import parallelize as parallelize
+    from dsv3.parallel.routing_record import record_routing as record_routing
     from dsv3.planning.recorder import record as record
     from dsv3.training.trainer import Trainer as Trainer
 
@@ -32,6 +33,7 @@ _EXPORTS = {
     "load_weights": "dsv3.checkpoint.hf.pretrained",
     "parallelize": "dsv3.parallel.parallelize",
     "record": "dsv3.planning.recorder",
+    "record_routing": "dsv3.parallel.routing_record",
     "save_pretrained": "dsv3.checkpoint.hf.pretrained",
 }
 __all__ = list(_EXPORTS)

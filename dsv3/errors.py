@@ -7,7 +7,9 @@ from types import ModuleType
 
 # As in pyproject.toml. Messages name the packages, since dsv3 itself is on no package index.
 EXTRAS = {
-    "hub": "huggingface-hub jinja2 tokenizers",
+    "harness": "lm-eval",
+    "hub": "huggingface-hub jinja2 tiktoken tokenizers",
+    "parquet": "pyarrow",
     "plot": "matplotlib",
     "tensorboard": "tensorboard",
 }

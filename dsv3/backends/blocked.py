@@ -13,18 +13,21 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dsv3.backends.products import WIDENED, by_onednn
+from dsv3.backends.products import WIDENED, by_onednn, has_values
 from dsv3.torch_private import fused_attention_cpu, fused_attention_cpu_grad, softmax_backward
 from dsv3_kernels.twins.pointwise import widen
 
 NARROW = 64  # Up to this width of a head, the fused kernel is the faster one.
 
 
-def cpu_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """The fused kernel takes narrow heads, with no prefix, where torch's own BLAS is the best."""
+def cpu_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, first_keys: Tensor | None = None
+) -> Tensor:
+    """The fused kernel takes narrow heads of whole rows, where torch's own BLAS is the best."""
     fits = len(q) > 0 and q.shape[1] == k.shape[1] > 1 and v.shape[3] <= q.shape[3] <= NARROW
-    way = FusedAttention if fits and not by_onednn(q.dtype) else BlockedAttention
-    return way.apply(q, k, v, scale)
+    if fits and first_keys is None and not by_onednn(q.dtype):
+        return FusedAttention.apply(q, k, v, scale)
+    return BlockedAttention.apply(q, k, v, scale, first_keys)
 
 
 class FusedAttention(torch.autograd.Function):
@@ -60,41 +63,50 @@ class BlockedAttention(torch.autograd.Function):
     """On [B, S, H, width]. Where queries are fewer than keys, they are the last ones."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        ctx.save_for_backward(q, k, v)
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, first_keys: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(q, k, v, first_keys)
         ctx.scale = scale
         out = v.new_empty(*q.shape[:3], v.shape[3])
         q, k, v = map(_by_head, (q, k, v))
-        for rows, seen, p in _probabilities(q, k, scale):
-            _put(out[:, rows], p @ v[:, :seen])
+        for rows, seen, p in _probabilities(q, k, scale, first_keys):
+            _put(out[:, rows], p @ v[:, seen])
         return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        saved = ctx.saved_tensors  # Under recomputation it can be read only once.
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        *saved, first_keys = ctx.saved_tensors  # Under recomputation it can be read only once.
         grad_q, grad_k, grad_v = (t.new_empty(t.shape) for t in saved)
         q, k, v, grad = map(_by_head, (*saved, grad))
         wide = torch.promote_types(q.dtype, torch.float32)
         sum_k, sum_v = (torch.zeros_like(t, dtype=wide) for t in (k, v))
-        for rows, seen, p in _probabilities(q, k, ctx.scale):
-            grad_scores = softmax_backward(grad[:, rows] @ v[:, :seen].mT, p)
-            _put(grad_q[:, rows], (grad_scores @ k[:, :seen]).mul_(ctx.scale))
-            sum_k[:, :seen].add_(grad_scores.mT @ q[:, rows], alpha=ctx.scale)
-            sum_v[:, :seen].add_(p.mT @ grad[:, rows])
-        return grad_q, _put(grad_k, sum_k), _put(grad_v, sum_v), None
+        for rows, seen, p in _probabilities(q, k, ctx.scale, first_keys):
+            grad_scores = softmax_backward(grad[:, rows] @ v[:, seen].mT, p)
+            _put(grad_q[:, rows], (grad_scores @ k[:, seen]).mul_(ctx.scale))
+            sum_k[:, seen].add_(grad_scores.mT @ q[:, rows], alpha=ctx.scale)
+            sum_v[:, seen].add_(p.mT @ grad[:, rows])
+        return grad_q, _put(grad_k, sum_k), _put(grad_v, sum_v), None, None
 
 
-def _probabilities(q: Tensor, k: Tensor, scale: float) -> Iterator[tuple[slice, int, Tensor]]:
-    """For each block: its queries, the number of keys that they see, and their softmax."""
+def _probabilities(
+    q: Tensor, k: Tensor, scale: float, first_keys: Tensor | None
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """For each block: its queries, the keys that any of them sees, and their softmax."""
     queries, keys = q.shape[1], k.shape[1]
     block = 64 if keys <= 512 else 128
     future = q.new_full((block, block), -torch.inf).triu_(1)
     for start in range(0, queries, block):
         size = min(block, queries - start)
-        rows, seen = slice(start, start + size), keys - queries + start + size
-        scores = (q[:, rows] @ k[:, :seen].mT).mul_(scale)
+        rows, stop = slice(start, start + size), keys - queries + start + size
+        first = None if first_keys is None or not len(q) else first_keys[:, None, rows, None]
+        seen = slice(int(first.min()) if first is not None and has_values(q) else 0, stop)
+        scores = (q[:, rows] @ k[:, seen].mT).mul_(scale)
         scores[..., -size:].add_(future[:size, :size])
+        if first is not None:
+            earlier = torch.arange(seen.start, stop, device=q.device) < first
+            scores.unflatten(0, (len(first), -1)).masked_fill_(earlier, -torch.inf)
         yield rows, seen, scores.softmax(-1)
 
 

@@ -64,17 +64,42 @@ class Backend:
         """
         return True
 
-    def attention(self, q: Tensor, k: Tensor, k_rope: Tensor, v: Tensor, scale: float) -> Tensor:
-        """Causal attention, equation (10), with the arguments of `dsv3_kernels.attention`."""
-        return self.attend(q, whole_keys(k, k_rope), v, scale)
+    def masks_documents(self, q: Tensor) -> bool:
+        """Whether q, given `first_keys`, goes to a kernel that takes the rotary key apart."""
+        return False
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """The same over whole keys [B, T, H, N+R], by torch's SDPA."""
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        k_rope: Tensor,
+        v: Tensor,
+        scale: float,
+        first_keys: Tensor | None = None,
+    ) -> Tensor:
+        """Causal attention, equation (10), with the arguments of `dsv3_kernels.attention`."""
+        return self.attend(q, whole_keys(k, k_rope), v, scale, first_keys)
+
+    def max_logits(
+        self, q: Tensor, k: Tensor, k_rope: Tensor, scale: float, first_keys: Tensor | None
+    ) -> Tensor:
+        """The largest of the logits that `attention` gives each query and head: [B, S, H]."""
+        return twins.max_logits(q, k, k_rope, scale, first_keys)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, first_keys: Tensor | None = None
+    ) -> Tensor:
+        """The same over whole keys [B, T, H, N+R], by torch's SDPA. Each query sees some key."""
         width = v.shape[-1]
         if q.is_cpu:  # With unequal widths the CPU would store all S × S scores.
             widest = max(width, q.shape[-1])
             q, k, v = (_padded(t, widest) for t in (q, k, v))
-        mask = None if q.shape[1] == k.shape[1] else lower_right_mask(q.shape[1], k.shape[1])
+        if first_keys is not None:
+            keys = torch.arange(k.shape[1], device=q.device)
+            causal = keys <= keys[k.shape[1] - q.shape[1] :, None]
+            mask = causal & (keys >= first_keys[:, None, :, None])  # [B, 1, S, T]
+        else:
+            mask = None if q.shape[1] == k.shape[1] else lower_right_mask(q.shape[1], k.shape[1])
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         brief = q.shape[2] <= SHORT and not torch.is_grad_enabled()
         with without_cudnn(q) if brief else nullcontext():
@@ -117,6 +142,13 @@ class Backend:
         if normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)  # (13)
         return scale * weights, experts
+
+    def grouped(self, x: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:
+        """Each expert's rows of x [M, in] times its own of `stack` [E, out, in].
+
+        `offsets` holds each expert's end row. The result's later rows may hold anything.
+        """
+        return twins.grouped_mm(x, stack, offsets)
 
     def experts(
         self,

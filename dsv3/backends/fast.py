@@ -86,12 +86,26 @@ class TorchBackend(Backend):
         turned = torch.view_as_real(pairs * turns).flatten(-2)
         return torch.cat([plain, turned.type_as(x)], -1)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        if torch.compiler.is_compiling() and q.shape[1] != k.shape[1]:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, first_keys: Tensor | None = None
+    ) -> Tensor:
+        if torch.compiler.is_compiling() and first_keys is None and q.shape[1] != k.shape[1]:
             return attend_after_prefix(q, k, v, scale)
         if not q.is_cpu or torch.compiler.is_compiling() or autocasting(q) or recording():
-            return super().attend(q, k, v, scale)
-        return cpu_attention(q, k, v, scale)
+            return super().attend(q, k, v, scale, first_keys)
+        return cpu_attention(q, k, v, scale, first_keys)
+
+    def grouped(self, x: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:
+        if autocasting(x):
+            dtype = torch.get_autocast_dtype(x.device.type)
+            with _without_autocast(x):
+                return self.grouped(x.to(dtype), stack.to(dtype), offsets)
+        return self._grouped(x, stack, offsets)
+
+    def _grouped(self, x: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:
+        if recording() or not torch.is_grad_enabled():
+            return grouped_mm(x, stack.mT, offsets)
+        return gradients.Grouped.apply(x, stack, offsets, sink_of(stack))
 
     def experts(
         self,

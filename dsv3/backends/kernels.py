@@ -28,6 +28,7 @@ class TritonBackend(TorchBackend):
     swiglu = staticmethod(ops.swiglu)
     rotate = staticmethod(ops.rotate)
     attend_latent = staticmethod(ops.attend_latent)
+    _grouped = staticmethod(ops.grouped_mm)
     fp8 = fp8_ops
 
     def supports(self, device: torch.device) -> bool:
@@ -36,8 +37,24 @@ class TritonBackend(TorchBackend):
     def joins_keys(self, q: Tensor, keys: int, value_width: int) -> bool:
         return False
 
-    def attention(self, q: Tensor, k: Tensor, k_rope: Tensor, v: Tensor, scale: float) -> Tensor:
-        return ops.attention(q, k, k_rope, v, scale)
+    def masks_documents(self, q: Tensor) -> bool:
+        return True
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        k_rope: Tensor,
+        v: Tensor,
+        scale: float,
+        first_keys: Tensor | None = None,
+    ) -> Tensor:
+        return ops.attention(q, k, k_rope, v, scale, first_keys)
+
+    def max_logits(
+        self, q: Tensor, k: Tensor, k_rope: Tensor, scale: float, first_keys: Tensor | None
+    ) -> Tensor:
+        return ops.max_logits(q, k, k_rope, scale, first_keys)
 
     def gate(self, x: Tensor, weight: Tensor, bias: Tensor | None, **rule: Any) -> tuple:
         learning = torch.is_grad_enabled() and not (torch.compiler.is_compiling() or recording())
@@ -71,11 +88,22 @@ class TritonWithCudnn(TritonBackend):
             return False
         return sdpa_picks_cudnn(q.device, q.dtype, q.shape[-1], value_width)
 
-    def attention(self, q: Tensor, k: Tensor, k_rope: Tensor, v: Tensor, scale: float) -> Tensor:
+    def masks_documents(self, q: Tensor) -> bool:
+        return q.dtype != torch.float32
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        k_rope: Tensor,
+        v: Tensor,
+        scale: float,
+        first_keys: Tensor | None = None,
+    ) -> Tensor:
         joined = not k_rope.shape[-1] and self.joins_keys(q, k.shape[1], v.shape[-1])
         if joined or q.dtype == torch.float32:
-            return self.attend(q, whole_keys(k, k_rope), v, scale)
-        return super().attention(q, k, k_rope, v, scale)
+            return self.attend(q, whole_keys(k, k_rope), v, scale, first_keys)
+        return super().attention(q, k, k_rope, v, scale, first_keys)
 
 
 class _Gate(torch.autograd.Function):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsv3.config import Config
+from dsv3.config.lora import Lora
 from dsv3.config.presets import PRESETS
 from dsv3.errors import UsageError
 from dsv3.parallel.layout import RECOMPUTE, SCHEDULES, ZERO_STAGES, Layout
@@ -149,6 +150,59 @@ def add_layout_flags(parser: ArgumentParser) -> None:
     )
     if parser.prog.split()[-1] in ("train", "verify"):
         add("--compile", action=BooleanOptionalAction, help="run the blocks through torch.compile")
+
+
+def add_lora_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("LoRA").add_argument
+    add(
+        "--lora-rank",
+        type=at_least(1),
+        metavar="R",
+        help="freeze the model, and train updates of this rank; with --fp8 it is held in FP8",
+    )
+    add(
+        "--lora-alpha",
+        type=at_least(0, float),
+        metavar="A",
+        help="the updates are scaled by A / R (default: R)",
+    )
+    add(
+        "--lora-targets",
+        type=lambda text: tuple(text.split(",")),
+        metavar="NAME,NAME",
+        help="the linears to adapt, as in kv_b_proj,o_proj,experts; experts is the routed experts "
+        "(default: all of attention)",
+    )
+
+
+def add_adapter_flag(parser: ArgumentParser) -> None:
+    about = "a LoRA adapter for --model: a folder in PEFT's format, or the run that trained it"
+    parser.add_argument("--adapter", metavar="FOLDER", help=about)
+
+
+def lora_from(args: Namespace) -> Lora | None:
+    rank, alpha, targets = (getattr(args, f"lora_{x}", None) for x in ("rank", "alpha", "targets"))
+    if rank is None and (alpha, targets) != (None, None):
+        flag = "--lora-targets" if alpha is None else "--lora-alpha"
+        raise UsageError(f"{flag} needs --lora-rank, as in --lora-rank 16.")
+    return None if rank is None else Lora(rank, alpha, targets)
+
+
+def add_optimizer_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("optimizer").add_argument
+    add(
+        "--optimizer",
+        choices=("adamw", "muon"),
+        default="adamw",
+        help="muon orthogonalises the layers' matrices, and leaves the rest to adamw, the default",
+    )
+    add(
+        "--qk-clip",
+        type=at_least(1e-6, float),
+        metavar="X",
+        help="the largest attention logit allowed: each step scales down the heads that passed it "
+        "(Kimi K2 used 100)",
+    )
 
 
 def add_rank_flags(parser: ArgumentParser) -> None:

@@ -17,7 +17,7 @@ from dsv3.files import brief, file_error, line_of, parse_toml, read_text
 
 RANK_COMMANDS = {name: f"dsv3.cli.{name}" for name in ("train", "verify", "generate")}
 MAX_OPTION_CHARACTERS = 2**20
-_PATHS_OR_NAMES = "model", "tokenizer", "folder", "source"  # They take a hub name too.
+_PATHS_OR_NAMES = "model", "tokenizer", "folder", "source", "adapter"  # They take a hub name too.
 _ROPE_TYPE = "type", "rope_type"
 
 

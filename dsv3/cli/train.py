@@ -1,13 +1,13 @@
-"""Train a model on text or tokens."""
+"""Train or fine-tune a model on text, conversations or tokens."""
 
 import shlex
-import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dsv3.cli import data as data_flags
 from dsv3.cli import flags
 from dsv3.cli.output import print_json, say, speaks
 from dsv3.cli.setup import Setup, set_up
@@ -17,7 +17,6 @@ from dsv3.files import user_path
 from dsv3.run_states import step_folders
 
 if TYPE_CHECKING:
-    from dsv3.data.tokenizer import Tokenizer
     from dsv3.training.run import Run
 
 
@@ -26,26 +25,26 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_batch_flags(parser)
     flags.add_layout_flags(parser)
     flags.add_rank_flags(parser)
+    data_flags.add_data_flags(parser)
+    flags.add_lora_flags(parser)
+    flags.add_adapter_flag(parser)
+    flags.add_optimizer_flags(parser)
     add = parser.add_argument_group("training").add_argument
     count, rate = flags.at_least(1), flags.at_least(0, float)
-    add("--data", type=Path, help="text, JSON Lines, a folder of those, or a .npy of token ids")
     add("--eval-data", type=Path, help="held-out data (default: the end of --data)")
-    add("--tokenizer", help="bytes, a tokenizer.json or a hub name (default: the model folder's)")
     add("--steps", type=count, default=300, help="optimizer steps; default: %(default)s")
     add(
         "--lr",
         type=rate,
         help="the peak learning rate (default: 2.2e-4 at V3's width, more for narrower models, "
-        "and a tenth of that for trained weights)",
+        "and a tenth of that for trained weights, unless they are frozen for LoRA)",
     )
     add(
         "--warmup-steps",
         type=flags.at_least(0),
         help="steps over which the learning rate rises (default: a tenth of all, up to 2000)",
     )
-    add(
-        "--weight-decay", type=rate, default=0.1, help="AdamW's weight decay (default: %(default)s)"
-    )
+    add("--weight-decay", type=rate, default=0.1, help="the weight decay (default: %(default)s)")
     add("--clip", type=rate, default=1.0, help="the largest gradient norm; 0 for no limit")
     add(
         "--bias-update-rate",
@@ -97,8 +96,6 @@ def run(args: Namespace) -> int:
     setup = set_up(args)
     from dsv3.checkpoint.resume.manager import CHECKPOINTS
     from dsv3.cli.resuming import Command
-    from dsv3.data.batches import load_data
-    from dsv3.data.tokenizer import ByteTokenizer
     from dsv3.parallel.launch import on_rank_zero
     from dsv3.training import board, fingerprints, loop, run_folder
     from dsv3.training.run import Run
@@ -106,14 +103,16 @@ def run(args: Namespace) -> int:
     if args.tensorboard:
         board.writer_class()  # Refused now, if it is missing.
     args.out = args.out and user_path(args.out)
-    tokenizer = _tokenizer(args, setup)
+    tokenizer = data_flags.tokenizer_for(args, setup)
     add_arguments(parser := ArgumentParser("dsv3 train"))
     command = Command(parser, args, setup.config, tokenizer)
     if args.resume and args.out:
-        command.require_same_model(args.out)
+        command.require_same_model(args.out, setup)
     batch = _batch(args, setup)
-    sizes = {"seq_len": batch.seq_len, "vocab_size": setup.config.vocab_size}
-    data = load_data(args.data, args.eval_data, tokenizer or ByteTokenizer(), **sizes)
+    data = data_flags.load(args, setup, tokenizer, batch.seq_len)
+    if args.show_data:
+        data_flags.show(args, data[0], tokenizer)
+        return 0
     origin = {"command": command.spelt(), "data_path": args.data and str(args.data)}
     origin["tokens"] = fingerprints.of_tokens(data[0], args.data and user_path(args.data))
     setup.join()
@@ -124,7 +123,7 @@ def run(args: Namespace) -> int:
     model = setup.model(training=True, filled=not saved)
 
     if args.lr is None:
-        args.lr = loop.usual_lr(setup.config, fresh=not setup.folder)
+        args.lr = loop.usual_lr(setup.config, fresh=bool(setup.lora or not setup.folder))
     args.batch_size, args.micro_batch_size, args.seq_len = batch
     recipe = loop.Recipe(**{field.name: getattr(args, field.name) for field in fields(loop.Recipe)})
     trainer = recipe.trainer(model, setup.dtype)
@@ -162,7 +161,9 @@ def _batch(args: Namespace, setup: Setup) -> flags.Batch:
     origin = f"{args.data} has shape {shape}, a sequence a row. " if shape else ""
     try:
         batch = flags.batch_from(args, setup.layout, setup.config, warn=False)
-        require_step_room(setup.config, setup.layout, batch, setup.device, setup.dtype, setup.fp8)
+        if not args.show_data:  # The data of any model can be shown on any machine.
+            held = setup.device, setup.dtype, setup.fp8, setup.lora
+            require_step_room(setup.config, setup.layout, batch, *held)
     except UsageError as error:
         raise UsageError(f"{error} {origin}".rstrip()) from None
     flags.warn_of_length(batch.seq_len, setup.config, origin)
@@ -201,7 +202,8 @@ def _finish(job: "Run", args: Namespace, signals: Signals, backend: str) -> int:
         then = f"To go on, repeat the command with --resume --out {shlex.quote(str(job.out))}"
         ending = f"Stopped, and saved step {job.position.step}. {then}"
     else:
-        ending = f"Saved the model in {job.save_model()}"
+        saved = job.save_model()
+        ending = f"Saved the {saved.name} in {saved}"
     say(ending, aside=args.json)
     if args.json:
         report = {"out": str(job.out), "backend": backend, "finished": not job.stopped_by}
@@ -224,26 +226,3 @@ def _steps(job: "Run", args: Namespace, signals: Signals) -> Iterator[dict[str, 
     if args.tensorboard and speaks():
         steps = board.logged(steps, job.out / run_folder.TENSORBOARD, first)
     return steps
-
-
-def _tokenizer(args: Namespace, setup: Setup) -> "Tokenizer | None":
-    """None for ids from a tokenizer that nothing names. The model must not claim to read bytes."""
-    from dsv3.data.token_files import is_token_file
-    from dsv3.data.tokenizer import ByteTokenizer, folder_tokenizer, load_tokenizer
-
-    if args.tokenizer:
-        return load_tokenizer(args.tokenizer)
-    if setup.folder and (own := folder_tokenizer(setup.folder)):
-        return own
-    ids = [path and is_token_file(user_path(path)) for path in (args.data, args.eval_data)]
-    if ids[0] and setup.config.vocab_size > ByteTokenizer.vocab_size:
-        if args.eval_data and not ids[1]:
-            warnings.warn("--eval-data is read as bytes unless you give --tokenizer.", stacklevel=1)
-        return None
-    if setup.folder:
-        warnings.warn(
-            f"{setup.folder} has no tokenizer, so text is read as bytes; if its weights were "
-            "trained on other tokens, give --tokenizer.",
-            stacklevel=1,
-        )
-    return load_tokenizer("bytes")

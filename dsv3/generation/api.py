@@ -17,7 +17,9 @@ from dsv3.files import brief, file_error, parse_json
 from dsv3.generation.batch import CHUNK, check_supported
 from dsv3.generation.loop import Options, complete
 from dsv3.generation.sampling import Sampling, keys_for
+from dsv3.inputs.given import expert_layers
 from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.routing_record import record_of
 from dsv3.parallel.state import parallel_of
 
 SETTINGS = "generation_config.json"
@@ -63,6 +65,13 @@ def generate(
     results = complete(model, prompts, options, keys, on_token)
 
     rows = [prompt + result.tokens for prompt, result in zip(prompts, results, strict=True)]
+    if record := record_of(model):
+        each = len(expert_layers(config)), config.num_experts_per_tok
+        read = max(map(len, rows), default=1) - 1  # The model never reads a row's last token.
+        record.latest = torch.full((len(rows), read, *each), -1, device=device)
+        for experts, result in zip(record.latest, results, strict=True):
+            if result.routed is not None:
+                experts[: len(result.routed)] = result.routed
     if not isinstance(tokens, Tensor):
         return [torch.tensor(row, device=device) for row in rows]
     width = max(map(len, rows), default=tokens.shape[1])

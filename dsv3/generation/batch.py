@@ -15,6 +15,7 @@ from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.generation.cache import absorbed_core, cache_shape, prefill_core, require_cached_attention
 from dsv3.generation.sampling import Sampling
+from dsv3.inputs.given import Given, expert_layers
 from dsv3.model.attention import Core
 from dsv3.model.context import Context
 from dsv3.model.rope import Rotary, rotary_at
@@ -23,6 +24,7 @@ from dsv3.parallel.capacity import require_room
 from dsv3.parallel.forward import call_model, is_customised
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.mesh import Axis
+from dsv3.parallel.routing_record import stacked
 from dsv3.parallel.state import compute_dtype, parallel_of
 from dsv3.parallel.tensor.vocabulary import whole_vocabulary
 from dsv3.torch_private import uncompiled
@@ -85,6 +87,12 @@ class Cached(Context):
         self.cores, self.tp = core, tp
         self.at: Tensor | None = None
 
+    def give(self, given: Given) -> None:
+        raise UsageError(
+            "`generate` sets the positions and the routing itself, so your forward can't pass "
+            "position_ids, attention_mask or routed_experts there."
+        )
+
     def core(self, index: int) -> Core:
         return self.cores(index)
 
@@ -108,6 +116,7 @@ class Batch:
         sampling: Sampling = GREEDY,
         keys: Sequence[int] | None = None,
         speculate: bool = False,
+        record: bool = False,
     ) -> None:
         config, parallel = model.config, parallel_of(model)
         check_supported(config, parallel.layout, speculate)
@@ -130,6 +139,9 @@ class Batch:
         self.positions = self.lengths[:, None] + torch.arange(1 + speculate, device=device)
         self.pending = torch.zeros_like(self.positions)
         self.limits = self.positions + (new_tokens - 1)
+        # With `record`, the experts of the token at each place in the cache.
+        each = len(expert_layers(config)), config.num_experts_per_tok
+        self.routed = self.lengths.new_zeros(*shape[1:3], *each) if record else None
 
     def prefill(self, chunk: Chunk) -> None:
         rows, start, stop = chunk
@@ -142,6 +154,8 @@ class Batch:
         context = Cached(self.model, rotary, core, self.tp)
         logits = self._logits(self.prompts[rows, start:stop], context, last - start)
         new = self.sampling.pick(logits, self.keys[rows], last)
+        if self.routed is not None:
+            self.routed[rows, start:stop] = self._routing(context)
         if self.drafter is not None:
             known = self.prompts[rows, start + 1 : stop + 1]
             places = torch.arange(start + 1, stop + 1, device=known.device)
@@ -164,6 +178,9 @@ class Batch:
 
         context = Cached(self.model, rotary, core, self.tp)
         new = self.sampling.pick(self._logits(self.pending, context), self.keys, positions)
+        if self.routed is not None:
+            experts = self._routing(context)
+            self.routed.scatter_(1, positions[..., None, None].expand_as(experts), experts)
         if self.drafter is None:
             self._advance(new, 1)
             return new
@@ -173,6 +190,10 @@ class Batch:
         draft = self.sampling.pick(logits, self.keys, positions.gather(1, right) + 1)
         self._advance(torch.cat([new.gather(1, right), draft], 1), 1 + right)
         return torch.cat([new, right], 1)
+
+    def _routing(self, context: Cached) -> Tensor:
+        assert context.hidden is not None
+        return stacked(context.experts, context.hidden, self.model.config)
 
     def _advance(self, pending: Tensor, count: Tensor | int) -> None:
         """A sequence that has used up its row treads on the spot, while the others finish."""

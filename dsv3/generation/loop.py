@@ -15,6 +15,7 @@ from dsv3.generation.sampling import Sampling
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.forward import is_customised
 from dsv3.parallel.local_weights import on_local_weights
+from dsv3.parallel.routing_record import record_of
 from dsv3.parallel.state import parallel_of
 
 
@@ -33,6 +34,7 @@ class Completion:
     finish: str | None = None  # "end" or "length"
     drafted: int = 0
     accepted: int = 0
+    routed: Tensor | None = None  # If it is recorded, the routing of all its tokens but the last.
 
     def add(self, token: int, options: Options) -> None:
         if token < 0:
@@ -78,7 +80,8 @@ def complete(
     # The DTensors are unwrapped once, not in each call of each module.
     with on_local_weights(model.modules()), _uncompiled(model):
         rows = prompts or [[0]]  # A rank serves its experts only from within a call of its own.
-        batch = Batch(model, rows, max(size, 1), options.sampling, keys, options.speculate)
+        record = record_of(model) is not None
+        batch = Batch(model, rows, max(size, 1), options.sampling, keys, options.speculate, record)
         own = list(chunks([len(row) for row in rows], options.chunk))
         calls = most(len(own))
         for chunk in own:
@@ -91,6 +94,9 @@ def complete(
         while most(needed := reach()):
             news = (next(replays) if replays else batch.step(max(needed, 1))).tolist()
             take(_judged(news, results) if options.speculate else news)
+    for row, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
+        if batch.routed is not None:
+            result.routed = batch.routed[row, : len(prompt) + len(result.tokens) - 1]
     return results
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from dsv3.backends import Backend
 from dsv3.backends.eager import whole_keys
 from dsv3.config import Config
+from dsv3.inputs.mask import CAUSAL, Mask
 from dsv3.model.layers import Linear, RMSNorm
 from dsv3.model.rope import Rotary, softmax_scale
 
@@ -18,9 +19,11 @@ Keys = tuple[Tensor, Tensor, Tensor]  # [B, T, H, N], [B, T, R] and the values [
 Core = Callable[["Attention", Tensor, Tensor, Tensor], Tensor]
 
 
-def whole_sequence(attention: "Attention", q: Tensor, latent: Tensor, k_rope: Tensor) -> Tensor:
+def whole_sequence(
+    attention: "Attention", q: Tensor, latent: Tensor, k_rope: Tensor, mask: Mask = CAUSAL
+) -> Tensor:
     """The plain core (10). Context parallelism and the generation cache bring their own."""
-    return attention.attend(q, *attention.keys_values(q, latent, k_rope))
+    return mask.attend(attention, q, mask.keys_values(attention, q, latent, k_rope))
 
 
 class Attention(nn.Module):
@@ -42,7 +45,7 @@ class Attention(nn.Module):
         self.kv_b_proj = Linear(c.kv_lora_rank, heads * self.kv_width, backend)  # W^UK, W^UV
         self.o_proj = Linear(heads * c.v_head_dim, hidden, backend)  # W^O
         self.fan_out = nn.Identity()
-        self.core: Core = whole_sequence
+        self.core: Callable[..., Tensor] = whole_sequence  # A `Core` that also takes a `Mask`.
         self.scale, self.backend = softmax_scale(c), backend
 
     def forward(self, x: Tensor, rotary: Rotary, core: Core | None = None) -> Tensor:  # [B, S, D]

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from dsv3.config import Config
-from dsv3.model.attention import Core
+from dsv3.inputs.given import Given, expert_layers
+from dsv3.inputs.mask import Mask
+from dsv3.inputs.replay import Replaying
+from dsv3.model.attention import Attention, Core
 from dsv3.model.rope import Rotary, rotary_at
 from dsv3.model.router import Routing
 
@@ -38,13 +41,21 @@ class Context:
     def __init__(self, model: "DeepseekV3", rotary: Rotary | None = None) -> None:
         self.model = model
         self.rotary = rotary  # The positions, as angles. By default they count from 0.
+        self.given = Given()  # For the tokens of the call and, after `inputs`, for this rank's.
         self.experts: dict[int, Tensor] = {}  # Each MoE layer's choices [B, S, K], once it has run.
         self.hidden: Tensor | None = None  # What the head reads, once the layers have run.
 
+    def give(self, given: Given) -> None:
+        self.given = self.given._replace(
+            **{k: x for k, x in given._asdict().items() if x is not None}
+        )
+
     def inputs(self, tokens: Tensor) -> Tensor:
         """The tokens [B, S] that this rank embeds."""
-        if self.rotary is None:
+        positions = self.given.positions
+        if positions is None and self.rotary is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        if positions is not None:
             self.rotary = rotary_at(positions, self.model.config)
         return tokens
 
@@ -54,14 +65,23 @@ class Context:
 
     def layer(self, index: int, block: nn.Module, *inputs: Tensor) -> Tensor:
         """Run one layer. It returns its routing, as a layer that stored it could not be redone."""
-        h, routing = self.model.call_layer(block, *inputs, self.rotary, self.core(index))
+        core, experts, layers = (
+            self.core(index),
+            self.given.experts,
+            expert_layers(self.model.config),
+        )
+        if experts is not None and index in layers:
+            block = Replaying(block, experts[:, :, layers.index(index)])
+        h, routing = self.model.call_layer(block, *inputs, self.rotary, core)
+        if isinstance(core, Mask):
+            core.require_served(index, Attention)
         if routing:
             self.routed(index, routing)
         return h
 
     def core(self, index: int) -> Core | None:
         """What this layer attends with in place of its own core, such as a KV cache."""
-        return None
+        return None if self.given.first_keys is None else Mask(self.given.first_keys)
 
     def routed(self, index: int, routing: Routing) -> None:
         self.experts[index] = routing.experts

@@ -28,13 +28,14 @@ class Router(nn.Module):
         bias = torch.empty(config.n_routed_experts, dtype=torch.float32)
         biased = config.topk_method == "noaux_tc"
         self.register_buffer("e_score_correction_bias", bias if biased else None)
+        self.replayed: Tensor | None = None  # During a call with `routed_experts`: [B, S, K].
 
     def forward(self, x: Tensor) -> Routing:  # [B, S, D]
         c = self.config
         grouped = c.topk_method != "greedy"
         logits, weights, experts = self.backend.gate(
             x.flatten(0, 1),
-            self.weight,
+            self.matrix(),
             self.e_score_correction_bias,
             top_k=c.num_experts_per_tok,
             n_group=c.n_group if grouped else 1,
@@ -44,7 +45,20 @@ class Router(nn.Module):
             normalize=c.norm_topk_prob,
             scale=c.routed_scaling_factor,
         )
-        return Routing(*(t.unflatten(0, x.shape[:2]) for t in (logits, weights, experts)))
+        routing = Routing(*(t.unflatten(0, x.shape[:2]) for t in (logits, weights, experts)))
+        return routing if self.replayed is None else self.replay(routing, self.replayed)
+
+    def matrix(self) -> Tensor:
+        """The experts' centroids e in (15). An adapter adds its update to them."""
+        return self.weight
+
+    def replay(self, own: Routing, experts: Tensor) -> Routing:
+        """Other experts, except where they are -1. Their weights are still (13) and (14)."""
+        c, experts = self.config, experts.where(experts >= 0, own.experts)
+        weights = _scores(own.logits, c).gather(-1, experts)
+        if c.norm_topk_prob:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return Routing(own.logits, c.routed_scaling_factor * weights, experts)
 
     def update_bias(self, load: Tensor, rate: float) -> None:
         """Raise the bias of experts below the mean `load` (int64 [E]); lower it for those above."""
@@ -61,6 +75,10 @@ class Router(nn.Module):
         return self
 
 
+def _scores(logits: Tensor, config: Config) -> Tensor:
+    return logits.sigmoid() if config.scoring_func == "sigmoid" else logits.softmax(-1)  # (15)
+
+
 def count_choices(experts: Tensor, live: Tensor, total: int) -> Tensor:
     """How often the `live` tokens [B, S] of each sequence chose each expert: int64 [B, E]."""
     votes = live[..., None].expand_as(experts).flatten(1).long()
@@ -68,17 +86,26 @@ def count_choices(experts: Tensor, live: Tensor, total: int) -> Tensor:
 
 
 def balance_loss(
-    logits: Tensor, live: Tensor, config: Config, whole: Callable[[Tensor], Tensor] = lambda n: n
+    logits: Tensor,
+    live: Tensor,
+    config: Config,
+    whole: Callable[[Tensor], Tensor] = lambda n: n,
+    documents: tuple[Tensor, int]
+    | None = None,  # Each token's [B, S], and the most in a row.
 ) -> Tensor:
-    """(17) without α, for each sequence: [B]. It is 1 where the experts are used evenly.
+    """(17) without α, summed over each row's documents: [B]. Even use of the experts gives 1 each.
 
     Given a part of each sequence, and a `whole` that sums over the parts, it is that part's share.
     """
     total, chosen = config.n_routed_experts, config.num_experts_per_tok
-    scores = logits.sigmoid() if config.scoring_func == "sigmoid" else logits.softmax(-1)
-    counts = whole(count_choices(scores.topk(chosen).indices, live, total))  # No bias, no groups.
+    scores, (number, most) = _scores(logits, config), documents or (None, 1)
+    best = scores.topk(chosen).indices  # No bias, no groups.
+    best = best if number is None else best + total * number[..., None]
+    counts = whole(count_choices(best, live, most * total)).view(-1, most, total)
     tokens = (counts.sum(-1, keepdim=True) // chosen).clamp(min=1)
     f = total / chosen * counts / tokens  # (18)
     shares = scores / (scores.sum(-1, keepdim=True) + 1e-20)  # (19)
-    p = (shares * live[..., None]).sum(1) / tokens  # (20)
-    return (f * p).sum(-1)
+    shares = shares * live[..., None]
+    if number is None:
+        return (f * (shares.sum(1, keepdim=True) / tokens)).sum((1, 2))  # (20)
+    return ((f / tokens).take_along_dim(number[..., None], 1) * shares).sum((1, 2))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dsv3.backends import Backend, get_backend
 from dsv3.config import Config
+from dsv3.inputs.given import checked
 from dsv3.model.block import Block, PredictionBlock
 from dsv3.model.context import Context, Stage
 from dsv3.model.init import init_weights
@@ -106,12 +107,22 @@ class DeepseekV3(nn.Module):
         for name, tensor in (*self.named_parameters(), *self.named_buffers()):
             init_weights(name, tensor, self.seed, config.initializer_range, init=roles[name].init)
 
-    def forward(self, tokens: Tensor, context: Context | None = None) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        context: Context | None = None,
+        *,
+        position_ids: Tensor | None = None,  # [B, S]; a position of 0 starts a new document.
+        attention_mask: Tensor | None = None,  # [B, S]; 0 marks padding, on the left or the right.
+        routed_experts: Tensor | None = None,  # [B, S, expert layers, K], from `record_routing`.
+    ) -> Tensor:
         """int64 [B, S] -> the next token's logits [B, S, V].
 
         Training, evaluation and generation all call this, each with a `context` of its own.
         """
         context = context or self.new_context(self)
+        if any(x is not None for x in (position_ids, attention_mask, routed_experts)):
+            context.give(checked(tokens, self.config, position_ids, attention_mask, routed_experts))
         h = context.hidden = self.model(tokens, context)
         return context.output(h)
 

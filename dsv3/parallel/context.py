@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dsv3.inputs.mask import CAUSAL, Mask
 from dsv3.model.attention import Attention
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.collectives import AllGather, Identity, ReduceScatter, exchange
@@ -38,13 +39,16 @@ def all_positions(x: Tensor, backward: Identity) -> Tensor:
     return torch.cat([*parts[0::2], *parts[:0:-2]], 1)
 
 
-def _attend(axis: Axis, attention: Attention, q: Tensor, latent: Tensor, k_rope: Tensor) -> Tensor:
+def _attend(
+    axis: Axis, attention: Attention, q: Tensor, latent: Tensor, k_rope: Tensor, mask: Mask = CAUSAL
+) -> Tensor:
     piece = q.shape[1] // 2
     ends = (axis.index + 1) * piece, (2 * axis.size - axis.index) * piece
     compressed = all_positions(torch.cat([latent, k_rope], -1), ReduceScatter(axis))[:, : ends[1]]
-    keys = attention.keys_values(q, *compressed.split([latent.shape[-1], k_rope.shape[-1]], -1))
+    latent, k_rope = compressed.split([latent.shape[-1], k_rope.shape[-1]], -1)
+    k, k_rope, v = mask.keys_values(attention, q, latent, k_rope)
     heads = [
-        attention.attend(queries, *(x[:, :end] for x in keys))
-        for queries, end in zip(q.chunk(2, 1), ends, strict=True)
+        mask.attend(attention, queries, (k[:, :end], k_rope[:, :end], v[:, :end]), start)
+        for queries, start, end in zip(q.chunk(2, 1), (0, piece), ends, strict=True)
     ]
     return torch.cat(heads, 1)

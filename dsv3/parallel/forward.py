@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dsv3.errors import UsageError
+from dsv3.inputs.given import Given
 from dsv3.model.context import Context, RunStage
 from dsv3.model.rope import Rotary, rotary_at
 from dsv3.model.transformer import DeepseekV3
@@ -31,7 +32,16 @@ class ShardedContext(Context):
     def inputs(self, tokens: Tensor) -> Tensor:
         self.shape, self.own = tokens.shape, own_part(tokens, self.parallel)
         self.rotary = own_rotary(tokens, self.model, self.parallel)
-        return self.own
+        self.keep_own_given()
+        return super().inputs(self.own)
+
+    def keep_own_given(self) -> None:
+        """Attention sees this `cp` rank's tokens, and the router this `sp` rank's of those."""
+        *of_attention, experts = self.given
+        if experts is not None:
+            experts = Split(self.parallel.sequence_axis)(own_part(experts, self.parallel, -1))
+        own = Given(*of_attention).map(partial(own_part, parallel=self.parallel))
+        self.given = own._replace(experts=experts)
 
     def stages(self, run: RunStage) -> Tensor:
         hidden = empty_hidden(self.own, self.model, self.parallel)
@@ -123,9 +133,10 @@ def call_model(model: DeepseekV3, tokens: Tensor, context: Context) -> Any:
     return logits
 
 
-def own_part(x: Tensor, parallel: Parallel) -> Tensor:
-    """This `cp` rank's positions of x [B, S], after zeros at the end make S divide."""
-    padded = F.pad(x, (0, -x.shape[1] % parallel.layout.sequence_multiple))
+def own_part(x: Tensor, parallel: Parallel, filler: int = 0) -> Tensor:
+    """This `cp` rank's positions of x [B, S, ...], after `filler` at the end makes S divide."""
+    spare = -x.shape[1] % parallel.layout.sequence_multiple
+    padded = F.pad(x, (0, 0) * (x.ndim - 2) + (0, spare), value=filler)
     return own_positions(padded, parallel.mesh["cp"])
 
 

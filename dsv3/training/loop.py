@@ -33,11 +33,16 @@ class Recipe:
     eval_every: int | None
     eval_batches: int | None
     fp8: bool = False
+    pack: bool = False
+    optimizer: str = "adamw"
+    qk_clip: float | None = None
 
     def trainer(self, model: DeepseekV3, dtype: torch.dtype) -> Trainer:
         names = "lr", "weight_decay", "clip", "bias_update_rate", "mtp_weight", "micro_batch_size"
         options = {name: getattr(self, name) for name in names}
-        return Trainer(model, dtype=dtype, fp8=self.fp8, **options)
+        return Trainer(
+            model, self.optimizer, dtype=dtype, fp8=self.fp8, qk_clip=self.qk_clip, **options
+        )
 
     def lr_at(self, step: int) -> float:
         """As V3 was trained: up in a line, level for two thirds, then a cosine down to a tenth."""
@@ -69,7 +74,7 @@ def train(
         for group in trainer.optimizer.param_groups:
             group["lr"] = recipe.lr_at(step)
         start = sequences + (step - 1 - done) * recipe.batch_size + trainer.data_rank * share
-        losses = trainer.forward_backward(*data.batch(start, share, recipe.seed))
+        losses = _forward_backward(trainer, data, start, share, recipe.seed)
         try:
             stats = trainer.step()
         except NotFiniteError as error:
@@ -80,6 +85,9 @@ def train(
         if len(load := stats["expert_load"].cpu()):
             metrics["max_load"] = (load.amax(1) * load.shape[1] / load.sum(1).clamp(1)).max().item()
             metrics["unused_experts"] = int((load[load.any(1)] == 0).sum())  # Of layers that ran.
+        if "max_logits" in stats:
+            metrics["max_logit"] = (largest := stats["max_logits"].cpu()).max().item()
+            metrics["clipped_heads"] = int((largest > recipe.qk_clip).sum())
         if held_out and (step == recipe.steps or step % (recipe.eval_every or recipe.steps) == 0):
             metrics["eval_loss"] = held_out_loss(trainer, recipe, held_out)
         yield metrics, load
@@ -93,11 +101,18 @@ def require_finite(trainer: Trainer, recipe: Recipe, data: Sequences, sequences:
     rows = recipe.micro_batch_size
     if parallel_of(trainer.model).layout.pp > 1:  # The schedule needs all its micro-batches.
         rows = recipe.batch_size // trainer.data_ranks
-    losses = trainer.forward_backward(*data.batch(sequences + trainer.data_rank * rows, rows, None))
+    losses = _forward_backward(trainer, data, sequences + trainer.data_rank * rows, rows, None)
     norm = gradient_norm(trainer._masters, losses["loss"].device)
     if not math.isfinite(norm + sum(losses.values())):
         trainer.step()  # It updates nothing, and says where the fault is.
     trainer.optimizer.zero_grad()
+
+
+def _forward_backward(
+    trainer: Trainer, data: Sequences, start: int, count: int, seed: int | None
+) -> dict[str, torch.Tensor]:
+    rows = start, count, seed
+    return trainer.forward_backward(*data.batch(*rows), position_ids=data.positions(*rows))
 
 
 def held_out_loss(trainer: Trainer, recipe: Recipe, data: Sequences) -> float:
@@ -109,7 +124,7 @@ def held_out_loss(trainer: Trainer, recipe: Recipe, data: Sequences) -> float:
         start = first + trainer.data_rank * share
         tokens, scored = data.batch(start, share, None)
         scored[max(rows - start, 0) :] = False
-        result = trainer.evaluate(tokens, scored)
+        result = trainer.evaluate(tokens, scored, position_ids=data.positions(start, share, None))
         total += result["loss"].item() * result["tokens"].item()
         count += result["tokens"].item()
     return total / max(count, 1)

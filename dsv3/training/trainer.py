@@ -1,9 +1,8 @@
 """One training step, the same under every layout."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,25 +12,28 @@ from torch.optim import Optimizer
 from dsv3.errors import NotFiniteError, UsageError
 from dsv3.fp8.linears import Copies
 from dsv3.model.transformer import DeepseekV3
-from dsv3.optim.adamw import default_adamw
+from dsv3.optim.choice import build_optimizer
 from dsv3.optim.clipping import clip_gradients, gradient_norm
-from dsv3.optim.masters import make_masters
 from dsv3.optim.probing import is_elementwise
+from dsv3.optim.qk_clip import check as check_qk_clip
+from dsv3.optim.qk_clip import clip_heads
 from dsv3.optim.state_dict import load_state_dict, state_dict
 from dsv3.optim.stepping import MasterOptimizer
-from dsv3.parallel.forward import empty_hidden
-from dsv3.parallel.pipeline.schedules import Pipeline, relay
+from dsv3.parallel.pipeline.schedules import Pipeline
 from dsv3.parallel.state import compute_dtype, parallel_of, require_known_weights
+from dsv3.training.evaluation import log_probs_of, mean_loss
 from dsv3.training.frozen import resting, warn_if_routers_cannot_learn, warn_if_unfrozen
-from dsv3.training.objective import Objective
+from dsv3.training.objective import LossFn, Objective, Terms
+from dsv3.training.rows import checked_rows
 
 
 class Trainer:
     """DeepSeek-V3's recipe, for a plain or a parallelized model.
 
-    The optimizer updates float32 master weights. One of your own, built on `model.parameters()`,
-    is pointed at them and gives one rank's update under every layout. `dtype` casts the model once
-    the masters have been taken from it.
+    The optimizer, "adamw" (the default) or "muon", updates float32 master weights. One of your own,
+    built on `model.parameters()`, is pointed at them and gives one rank's update under every
+    layout. `dtype` casts the model once the masters have been taken from it.
+    With `qk_clip`, each step scales down the heads whose largest attention logit was above it.
     With `fp8`, the model's projections compute in block-scaled FP8 from then on.
     A router that doesn't train keeps its routing bias, unless `update_frozen_bias` is set.
     """
@@ -39,7 +41,7 @@ class Trainer:
     def __init__(
         self,
         model: DeepseekV3,
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | str | None = None,
         *,
         lr: float = 2.2e-4,
         weight_decay: float = 0.1,
@@ -50,19 +52,20 @@ class Trainer:
         dtype: torch.dtype | None = None,
         fp8: bool = False,
         update_frozen_bias: bool = False,
+        qk_clip: float | None = None,
     ) -> None:
         require_known_weights(model)
         warn_if_routers_cannot_learn(model)
         self.model, self.clip, self.bias_update_rate = model, clip, bias_update_rate
         self.mtp_weight, self.micro_batch_size = mtp_weight, micro_batch_size
-        self.update_frozen_bias = update_frozen_bias
+        self.update_frozen_bias, self.qk_clip = update_frozen_bias, qk_clip
         self._parallel, self._device = parallel_of(model), next(model.parameters()).device
-        elementwise = not optimizer or is_elementwise(optimizer, self._parallel)
+        if qk_clip is not None:
+            check_qk_clip(model, qk_clip)
         self._fp8, self._copies = fp8, Copies(model, fp8)
         dtype = dtype or compute_dtype(model)
-        self._masters = make_masters(model, self._parallel, dtype, zero1=elementwise)
-        optimizer = optimizer or default_adamw(model, self._masters.all, lr, weight_decay)
-        self._optim = MasterOptimizer(optimizer, self._masters, elementwise)
+        self._optim = build_optimizer(model, self._parallel, optimizer, dtype, lr, weight_decay)
+        self._masters = self._optim.masters
         self._passes: list[Objective] = []
         self._pipeline: tuple[object, Pipeline] | None = None
         self._range: Callable[[str], AbstractContextManager] = nullcontext  # A profiler sets it.
@@ -96,51 +99,87 @@ class Trainer:
         *,
         num_tokens: int | Tensor | None = None,
         num_sequences: int | Tensor | None = None,
+        position_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        routed_experts: Tensor | None = None,
+        loss_fn: LossFn | None = None,
+        auxiliary_losses: bool | None = None,
     ) -> dict[str, Tensor]:
         """Add the gradient of the mean loss over the global batch, and return that loss's terms.
 
         `tokens` is this rank's share of the batch, int64 [B, S+1]. Where `scored` (bool, of the
-        same shape) is False, predicting that token is no part of the loss.
+        same shape) is False, predicting that token is no part of the loss. `position_ids` and
+        `attention_mask`, of that shape too, and `routed_experts` are as in the model's own call.
+        Each document is then a sequence of its own, whose first token is never scored.
 
         Each call of a step weighs the same. To weigh them as one batch, give each the step's
         counts over all calls and ranks: the scored tokens, and the sequences that have any. The
         terms returned are then this call's shares, which add up to the step's.
+
+        `loss_fn(log_probs, part)` replaces the next-token loss. It gets the `log_probs` of one
+        micro-batch, `tokens[part]`, and its results are summed over micro-batches and data ranks.
+        The MTP, balance and auxiliary losses are then left out, unless `auxiliary_losses` is set.
         """
-        tokens, scored = self._checked(tokens, scored)
+        rows = checked_rows(
+            self.model, tokens, scored, position_ids, attention_mask, routed_experts
+        )
         counts = _count("num_tokens", num_tokens), _count("num_sequences", num_sequences)
+        others = loss_fn is None if auxiliary_losses is None else auxiliary_losses
+        terms = Terms(others, self.mtp_weight * others, loss_fn, *counts, False, bool(self.qk_clip))
         warn_if_unfrozen(self.model, self._masters.all)
         size = self._parallel.layout.micro_batch_size(len(tokens), self.micro_batch_size)
         if not self._masters.pending:
             self._passes.clear()
         more = bool(self._passes)
         with torch.enable_grad(), self._fp8_weights(not more), self._masters.collecting(more):
-            options = size, self.mtp_weight, self._layer_finished, *counts
-            run = Objective(self.model, self._parallel, tokens, scored, *options)
+            run = Objective(self.model, self._parallel, rows, size, terms, self._layer_finished)
             self._run_micro_batches(run)
         run.finish()
         self._passes.append(run)
         return dict(zip(run.names, run.losses, strict=True))
 
-    @torch.no_grad()
-    def evaluate(self, tokens: Tensor, scored: Tensor | None = None) -> dict[str, Tensor]:
+    def evaluate(
+        self,
+        tokens: Tensor,
+        scored: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        routed_experts: Tensor | None = None,
+    ) -> dict[str, Tensor]:
         """The next-token `loss` over all ranks' `tokens`, and their number. It changes nothing."""
-        tokens, scored = self._checked(tokens, scored)
-        size = math.gcd(len(tokens), self.micro_batch_size or len(tokens))
-        run = Objective(self.model, self._parallel, tokens, scored, size)
-        hidden = self._hidden(run)
-        anew = not (self._passes and self._masters.pending)
-        with self._range("evaluate"), self._fp8_weights(anew):
-            for number in range(run.count):
-                relay(self._parallel, partial(_call, run, number), hidden)
-        run.finish()
-        return {"loss": run.losses[0], "tokens": run.targets}
+        rows = checked_rows(
+            self.model, tokens, scored, position_ids, attention_mask, routed_experts
+        )
+        with self._evaluating():
+            return mean_loss(self.model, rows, self.micro_batch_size)
+
+    def log_probs(
+        self,
+        tokens: Tensor,
+        scored: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        routed_experts: Tensor | None = None,
+    ) -> Tensor:
+        """Of each next token of this rank's rows [B, S+1]: float32 [B, S], without a gradient.
+
+        A token that is not scored has 0. Every rank must call this, and it changes nothing.
+        """
+        rows = checked_rows(
+            self.model, tokens, scored, position_ids, attention_mask, routed_experts
+        )
+        with self._evaluating():
+            return log_probs_of(self.model, rows, self.micro_batch_size)
 
     @torch.no_grad()
     def step(self) -> dict[str, Any]:
         """Clip, then update the weights and the routing bias.
 
         Returns `grad_norm` (before clipping), `lr`, and `expert_load`: how many tokens chose each
-        expert, int64 [layers with experts, E].
+        expert, int64 [layers with experts, E]. With `qk_clip` it also returns `max_logits`: each
+        head's largest attention logit in the step, float32 [layers, H].
         """
         if not (self._passes and self._masters.pending):
             raise UsageError("There are no gradients to step on: call forward_backward first.")
@@ -162,16 +201,19 @@ class Trainer:
         clip_gradients(self._masters, size, self.clip)
         self._copies.drop()
         trained = {id(m.parameter) for m, _ in self._optim.held() if m.values.grad is not None}
+        stats = {} if (largest := self._max_logits()) is None else {"max_logits": largest}
         self._step_optimizer()
         self._masters.clear()
         load = torch.stack([run.load for run in self._passes]).sum(0)
         self._passes.clear()
+        adapting = getattr(self.model, "lora", None)  # An adapter's format has no place for a bias.
         for layer, router in self.model.routers().items():
-            if self.update_frozen_bias or any(id(p) in trained for p in router.parameters()):
+            learns = not adapting and any(id(p) in trained for p in router.parameters())
+            if learns or self.update_frozen_bias:
                 router.update_bias(load[layer], self.bias_update_rate)
         lr = float(self.optimizer.param_groups[0]["lr"])
         load = load[self.model.config.first_k_dense_replace :]
-        return {"grad_norm": size, "lr": lr, "expert_load": load}
+        return {"grad_norm": size, "lr": lr, "expert_load": load, **stats}
 
     def state_dict(self) -> dict[str, Any]:
         """The weights, routing bias, masters, optimizer state and step. Every rank must call this.
@@ -188,6 +230,12 @@ class Trainer:
     def _fp8_weights(self, anew: bool) -> AbstractContextManager:
         return self._copies.in_use(anew)
 
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        anew = not (self._passes and self._masters.pending)
+        with self._range("evaluate"), self._fp8_weights(anew):
+            yield
+
     def _layer_finished(self, layer: int) -> None:
         with self._range(f"model.layers.{layer} reduction"):
             self._masters.layer_finished(layer)
@@ -200,7 +248,15 @@ class Trainer:
                 run(self._parallel.stages[0], number, None).backward()
 
     def _step_optimizer(self) -> None:
-        self._optim.step()
+        self._optim.step(then=self._clip_heads)
+
+    def _clip_heads(self) -> None:
+        if self.qk_clip and (largest := self._max_logits()) is not None:
+            clip_heads(self.model, self._masters, largest, self.qk_clip)
+
+    def _max_logits(self) -> Tensor | None:
+        measured = [run.max_logits for run in self._passes if run.max_logits is not None]
+        return torch.stack(measured).amax(0) if measured else None
 
     def _what_is_not_finite(self) -> str:
         layers = torch.stack([run.health for run in self._passes]).sum(0).isnan().nonzero()
@@ -218,33 +274,13 @@ class Trainer:
         more = f" and {len(names) - 1} other parameters" if len(names) > 1 else ""
         return f"The loss is finite, but not the gradient of {names[-1]}{more}."
 
-    def _checked(self, tokens: Tensor, scored: Tensor | None) -> tuple[Tensor, Tensor]:
-        if tokens.ndim != 2 or tokens.shape[1] < 2 or not len(tokens) or tokens.is_floating_point():
-            raise UsageError(
-                f"tokens must be integers of shape [sequences, length + 1], with a length of at "
-                f"least 1, not {tokens.dtype} {list(tokens.shape)}."
-            )
-        if scored is not None and scored.shape != tokens.shape:
-            raise UsageError(f"scored is {list(scored.shape)}, but tokens {list(tokens.shape)}.")
-        vocabulary = self.model.config.vocab_size
-        if tokens.is_cpu and not 0 <= tokens.min() <= tokens.max() < vocabulary:
-            raise UsageError(
-                f"Token ids must lie from 0 to {vocabulary - 1}, the vocabulary's end."
-            )
-        tokens = tokens.to(self._device, torch.int64)
-        scored = torch.ones_like(tokens) if scored is None else scored
-        return tokens, scored.to(self._device, torch.bool)
-
     def _hidden(self, run: Objective) -> Tensor:
-        return empty_hidden(run.depths[0].inputs[: run.size], self.model, self._parallel)
+        return run.hidden()
 
     def _pipeline_for(self, run: Objective) -> Pipeline:
         key = run.size, run.depths[0].inputs.shape
         if not self._pipeline or self._pipeline[0] != key:
-            self._pipeline = (
-                key,
-                Pipeline(self._parallel, run.count, self._hidden(run), self._device),
-            )
+            self._pipeline = key, Pipeline(self._parallel, run.count, run.hidden(), self._device)
         return self._pipeline[1]
 
 
@@ -255,7 +291,3 @@ def _count(name: str, value: int | Tensor | None) -> Tensor | None:
     if count.numel() != 1 or (count.is_cpu and not 0 <= count < math.inf):
         raise UsageError(f"{name} is a count: one number of at least 0, not {value}.")
     return count.reshape(())  # On the CPU it still divides a GPU's tensor, without a copy.
-
-
-def _call(run: Objective, number: int, stage: Any, h: Tensor | None) -> Tensor:
-    return run(stage, number, h)
