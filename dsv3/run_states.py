@@ -11,9 +11,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from dsv3.errors import UsageError
 from dsv3.files import file_error
 
 SUMS, STATE, CONFIG = "SHA256SUMS", "state.json", "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _SUM_LINE = "([0-9a-f]{64})  ((?:\\w+/)*[^/\0\n]+)\n"
 _UNREADABLE = OSError, ValueError, LookupError, TypeError, RecursionError
 
@@ -34,11 +36,39 @@ def states(folder: Path, masters: bool = False) -> list[Path]:
 
     With `masters`, a finished run's last checkpoint, which is float32, goes before its model.
     """
+    has_model = (folder / CONFIG).exists() or (folder / "model" / CONFIG).exists()
+    for adapter in () if has_model else (folder, folder / "adapter"):
+        with suppress(OSError, json.JSONDecodeError, UnicodeError, AttributeError):
+            settings = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
+            raise only_an_adapter(folder, settings.get("base_model_name_or_path"))
+    return _states(folder, folder / "model" / CONFIG, masters)
+
+
+def adapter_states(folder: Path) -> list[Path]:
+    """The same for a run with LoRA, whose result is an adapter."""
+    if (folder / ADAPTER_CONFIG).exists():
+        return [folder]
+    return _states(folder, folder / "adapter" / ADAPTER_CONFIG, masters=False)
+
+
+def only_an_adapter(folder: Path, base: str | None) -> UsageError:
+    flags = f"--model {base or 'BASE'} --adapter {folder}"
+    fix = f"Give {flags}, or make a model of the two with `dsv3 checkpoint merge`."
+    return file_error(folder, f"it holds an adapter, and not the weights of its base. {fix}")
+
+
+def has_vocabulary(folder: Path) -> bool:
+    """Whether an adapter's folder brings a tokenizer, which then goes before its base's."""
+    return any(any(folder.glob(name)) for name in ("tokenizer.json", "*.model", "*.tiktoken"))
+
+
+def _states(folder: Path, result: Path, masters: bool) -> list[Path]:
+    """`result` is the file that a run writes last of all."""
     if not folder.is_dir() or (folder / CONFIG).exists():
         return [folder]
-    steps, model = step_folders(folder / "checkpoints") or step_folders(folder), folder / "model"
-    if (model / CONFIG).exists() and (not steps or _model_is_newest(folder, steps[0], masters)):
-        return [model]
+    steps = step_folders(folder / "checkpoints") or step_folders(folder)
+    if result.exists() and (not steps or _is_newest(result, steps[0], masters)):
+        return [result.parent]
     if not steps and (folder / "metrics.jsonl").exists():
         cause = "this run has saved no checkpoint or model yet."
         raise file_error(folder, f"{cause} Wait for its first save, or name another folder.")
@@ -66,16 +96,16 @@ def logged_step(run: Path) -> int:
     return 0
 
 
-def _model_is_newest(run: Path, step: Path, masters: bool) -> bool:
+def _is_newest(result: Path, step: Path, masters: bool) -> bool:
     """Times alone cannot tell, since a copy may have lost them. The run must have ended too."""
     with suppress(*_UNREADABLE):
         state = json.loads((step / STATE).read_bytes())
         reached, last = state["step"], state["settings"]["steps"]
         # The log is ahead where the disk had room for the model, but not for the last checkpoint.
-        if max(reached, logged_step(run)) < last or (masters and reached >= last):
+        if max(reached, logged_step(result.parent.parent)) < last or (masters and reached >= last):
             return False
     written = step / STATE if (step / STATE).exists() else step
-    return (run / "model" / CONFIG).stat().st_mtime >= written.stat().st_mtime
+    return result.stat().st_mtime >= written.stat().st_mtime
 
 
 def read_sums(step: Path) -> dict[str, str]:

@@ -16,7 +16,7 @@ from dsv3_kernels.twins.pointwise import widen
 class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, sink: Sink | None) -> Tensor:  # [T, in]
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
         ctx.sink = sink
         return mm(x, weight.T)
 
@@ -40,14 +40,16 @@ def linear_grads(
 class FloatLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.dtype = x.dtype
         return float_linear(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        grad = grad.type_as(x)
-        return mm(grad, weight.type_as(x)), mm(grad.T, x).type_as(weight)
+        grad = grad.to(ctx.dtype)
+        grad_x = mm(grad, weight.to(ctx.dtype)) if ctx.needs_input_grad[0] else None
+        return grad_x, None if x is None else mm(grad.T, x).type_as(weight)
 
 
 def float_linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -61,7 +63,7 @@ class Grouped(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, stack: Tensor, offsets: Tensor, sink: Sink | None) -> Tensor:
-        ctx.save_for_backward(x, stack, offsets)
+        ctx.save_for_backward(x if stack.requires_grad else None, stack, offsets)
         ctx.sink = sink
         return grouped_mm(x, stack.mT, offsets)
 
@@ -120,15 +122,15 @@ class RMSNorm(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, weight = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (x, weight), learns = ctx.saved_tensors, ctx.needs_input_grad[1]
         wide, grad, gain = widen(x), widen(grad), widen(weight)
         r = _inverse_rms(wide, ctx.eps)
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, wide, gain.shape, torch.zeros_like(r), r, gain, None, [True, True, False]
+            grad, wide, gain.shape, torch.zeros_like(r), r, gain, None, [True, learns, False]
         )
         grad_x += r * (grad @ gain)[..., None] / gain.shape[0]
-        return grad_x.type_as(x), grad_weight.type_as(weight), None
+        return grad_x.type_as(x), grad_weight.type_as(weight) if learns else None, None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

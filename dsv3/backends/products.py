@@ -144,12 +144,13 @@ def _opaque_grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     return out
 
 
-def _grouped_grads(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+def _grouped_grads(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
     """Of [M, K] @ [E, K, N], for recorded graphs."""
     (a, b, offsets), grad = ctx.saved_tensors, grad.contiguous()
     if b.ndim == 2:
         raise RuntimeError("The experts have no second derivative here; use the eager backend.")
-    return grouped_mm(grad, b.mT, offsets), grouped_mm(grad.T, a, offsets).mT, None
+    grad_b = grouped_mm(grad.T, a, offsets).mT if ctx.needs_input_grad[1] else None
+    return grouped_mm(grad, b.mT, offsets), grad_b, None
 
 
 _opaque_mm.register_fake(torch.mm)

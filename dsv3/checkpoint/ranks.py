@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch.distributed as dist
 from torch import nn
 
 from dsv3.errors import UsageError
@@ -21,6 +22,13 @@ class Ranks:
 
     def gather(self, value: T) -> list[T]:
         return self.mesh.from_all(value, self.group)
+
+    def to_first(self, value: T) -> list[T]:
+        """Every rank's `value` on rank 0, and nothing on the others."""
+        found = [value] * self.size * (self.rank == 0)
+        if self.group:
+            dist.gather_object(value, found or None, 0, self.group)
+        return found
 
     def together(self, step: Callable[[], Any], first_only: bool = False) -> Any:
         """Runs `step` and waits for all. If it fails on any rank, all raise the first's error."""

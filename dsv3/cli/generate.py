@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dsv3.checkpoint.adapter.locating import locate_adapter
 from dsv3.cli import flags
 from dsv3.cli.output import print_json, say, speaks
 from dsv3.cli.setup import Setup, set_up
@@ -16,6 +17,7 @@ from dsv3.config.presets import PRESETS
 from dsv3.errors import UsageError
 from dsv3.files import brief, printable, read_text
 from dsv3.hub import locate
+from dsv3.run_states import has_vocabulary
 
 if TYPE_CHECKING:
     from dsv3.data.tokenizer import Tokenizer
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.add_model_flags(parser)
+    flags.add_adapter_flag(parser)
     flags.add_layout_flags(parser)
     flags.add_rank_flags(parser)
     add = parser.add_argument_group("prompts", "Give several to make a batch.").add_argument
@@ -83,7 +86,8 @@ def run(args: Namespace) -> int:
     require_cache_room(cache_shape(setup.config, *least), setup.dtype, setup.device)
     model = setup.model()
     fresh = " (fresh weights)" * (not setup.folder)
-    say(f"Generating from {args.model}{fresh} with {setup.describe(model)}", aside=True)
+    adapted = f" and {setup.adapter.path}" if setup.adapter else ""
+    say(f"Generating from {args.model}{fresh}{adapted} with {setup.describe(model)}", aside=True)
 
     continued = [[] if args.chat else prompt for prompt in prompts]  # A reply stands alone.
     printing = speaks() and not args.json
@@ -138,10 +142,10 @@ def _in_template(texts: list[str], args: Namespace) -> list[str]:
     from dsv3.generation.chat import render_chats
 
     positions = Config.load(args.model).override(args.set).max_position_embeddings
-    if (
-        args.model.lower() in PRESETS
-        or not (folder := locate(args.model, TOKENIZER_FILES)).is_dir()
-    ):
+    folder = None if args.adapter is None else locate_adapter(args.adapter, TOKENIZER_FILES)[0]
+    if not (folder and has_vocabulary(folder)):
+        folder = None if args.model.lower() in PRESETS else locate(args.model, TOKENIZER_FILES)
+    if not (folder and folder.is_dir()):
         raise UsageError("--chat needs a --model folder that has a chat template.")
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
     chats = [[*system, {"role": "user", "content": text}] for text in texts]
@@ -171,7 +175,8 @@ def _options(args: Namespace, setup: Setup, tokenizer: "Tokenizer | None") -> "O
 
     ends = args.end_ids
     if ends is None:
-        settings = folder_settings(read_companions(setup.folder) if setup.folder else {})
+        files = read_companions(setup.source.path) if setup.source else {}
+        settings = folder_settings(setup.adapter.companions(files) if setup.adapter else files)
         ends = default_end_tokens(setup.config, settings)
         if tokenizer and tokenizer.eos_id is not None and (args.chat or not ends):
             ends.append(tokenizer.eos_id)  # It is what chat templates close a turn with.

@@ -14,6 +14,7 @@ from typing import Any
 from dsv3.checkpoint.resume.manager import CHECKPOINTS, newest_readable
 from dsv3.checkpoint.resume.step_folder import StepFolder
 from dsv3.cli.flags import launcher
+from dsv3.cli.setup import Setup
 from dsv3.config import Config
 from dsv3.config.presets import PRESETS
 from dsv3.data.batches import load_data
@@ -60,10 +61,13 @@ class Command:
         kept = saved.position.settings.get("command") or self._rebuilt(saved)
         return run_folder.resuming(kept, saved.path.parent.parent)
 
-    def require_same_model(self, out: Path) -> None:
+    def require_same_model(self, out: Path, setup: Setup | None = None) -> None:
+        """Given `setup`, the adapter and its base must be the same too."""
         if saved := newest_readable(out):
             try:
                 saved.require_model(self.config)
+                if setup:
+                    saved.require_adapter(setup.lora, setup.base())
             except UsageError as error:
                 raise UsageError(f"{error} {self._advice(saved)}") from None
 
@@ -164,6 +168,6 @@ def _changed_flags(was: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
 def _word(name: str, value: Any) -> str:
     if isinstance(value, tuple):
         return ",".join(map(str, value))
-    names = {"model": PRESETS, "tokenizer": ["bytes"]}
+    names = {"model": PRESETS, "tokenizer": ["bytes"], "adapter": []}
     local = name in names and str(value).lower() not in names[name] and user_path(value).exists()
     return str(user_path(value).absolute() if local or isinstance(value, Path) else value)

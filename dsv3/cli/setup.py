@@ -1,6 +1,7 @@
 """From flags to a model on this rank: the steps that train, verify and generate share."""
 
 import os
+import warnings
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -8,18 +9,21 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dsv3.cli.flags import layout_from
+from dsv3.cli.flags import layout_from, lora_from
 from dsv3.cli.output import say, speaks
 from dsv3.config import Config
+from dsv3.config.lora import Lora
 from dsv3.config.presets import PRESETS
-from dsv3.files import user_path
+from dsv3.files import file_error, printable, user_path
 from dsv3.hub import locate
 from dsv3.parallel.layout import Layout
-from dsv3.run_states import CONFIG, logged_step, step_folders
+from dsv3.run_states import CONFIG, has_vocabulary, logged_step, step_folders
 
 if TYPE_CHECKING:
     import torch
 
+    from dsv3.checkpoint.adapter.adapter import Adapter
+    from dsv3.checkpoint.adapter.base import Base
     from dsv3.checkpoint.hf.folder import Folder
     from dsv3.model.transformer import DeepseekV3
 
@@ -27,7 +31,9 @@ if TYPE_CHECKING:
 @dataclass
 class Setup:
     config: Config
-    folder: Path | None  # None for fresh weights. A hub's has only the small files until `fetch`.
+    # The tokenizer's: the model's folder, or that of an adapter with its own. None for fresh
+    # weights. A hub's has only the small files until `fetch`.
+    folder: Path | None
     layout: Layout
     device: "torch.device"
     dtype: "torch.dtype"
@@ -37,6 +43,34 @@ class Setup:
     fp8: bool
     args: Namespace
     source: "Folder | None"
+    lora: Lora | None = None  # From the flags or from `adapter`, with the size of every matrix.
+    adapter: "Adapter | None" = None
+
+    def choose_adapter(self) -> None:
+        """Check the LoRA flags and --adapter against `config`."""
+        from dsv3.checkpoint.adapter.sources import open_adapter
+        from dsv3.lora.attach import matrices_of, sized
+
+        if lora := lora_from(self.args):
+            self.lora = lora = sized(lora, matrices_of(self.config))
+        if (name := getattr(self.args, "adapter", None)) is None:
+            return
+        self.adapter = open_adapter(name, self.config)
+        self.lora = own = self.adapter.lora
+        if lora and not own._sizes.items() <= lora._sizes.items():
+            cause = f"it has {own.flags()}, and this command {lora.flags()}."
+            raise file_error(self.adapter.path, f"{cause} Leave the LoRA flags out.")
+        if self.folder and has_vocabulary(self.adapter.path):
+            self.folder = self.adapter.path
+
+    def base(self) -> "Base":
+        """What an adapter is trained on. Without its weights at hand, it has no fingerprint."""
+        from dsv3.checkpoint.adapter.base import Base, fingerprint
+
+        if not self.source:
+            return Base(f"{self.args.model} with --seed {self.seed}", f"seed {self.seed}")
+        known = self.lora and not self.source.problems
+        return Base(self.args.model, fingerprint(self.source) if known else None)
 
     def join(self) -> None:
         """Meet the other ranks. Whatever can be refused should have been by now."""
@@ -61,33 +95,61 @@ class Setup:
             on_rank_zero(lambda: writing.require_writable(user_path(out)))
         options = self._options(training)
         options["training"] = training
-        try_building(self.source, self.config, fp8=self.fp8 and not training, **options)
+        try_building(self.source, self.config, fp8=self._holds_fp8(training), **options)
         self.source = sources.opened(self.args.model, self.source)
         self.folder, self.config = self.source.path, _config(self.args, self.source)
+        self.choose_adapter()
         if getattr(self.args, "speculate", False):
             check_supported(self.config, self.layout, True)
 
     def model(self, training: bool = False, filled: bool = True) -> "DeepseekV3":
-        """For training it is float32, so that the `Trainer` can take exact masters from it."""
+        """What is to train is float32, so that the `Trainer` can take exact masters from it.
+
+        An adapter's base is always `filled`, since no checkpoint holds it.
+        """
         from dsv3.checkpoint.hf.fp8_models import fresh_model
         from dsv3.checkpoint.hf.pretrained import load_from
         from dsv3.parallel.build import build
+        from dsv3.parallel.state import parallel_of
+        from dsv3.torch_private import apply_to_tensors
 
+        filled = filled or bool(self.lora)
         self.fetch(training) if filled else self.join()
-        options = self._options(training)
-        if self.fp8 and not training:
-            if not self.source:
-                return fresh_model(self.config, **options)
-            return load_from(self.source, self.config, fp8=True, **options)
-        model = build(self.config, training=training, **options)
-        return self.fill(model) if filled else model
+        if self.adapter and self.source:
+            self.adapter.check_base(self.source)
+        if self.adapter and self.adapter.dropout and training:
+            note = f"{self.adapter.path} sets lora_dropout, but dsv3 trains without dropout."
+            warnings.warn(printable(note), stacklevel=1)
+        options = self._options(training) | {"training": training}
+        if not self._holds_fp8(training):
+            model = build(self.config, **options)
+            model = self.fill(model) if filled else model
+        elif self.source:
+            model = self._adapted(load_from(self.source, self.config, fp8=True, **options))
+        else:
+            model = self._adapted(fresh_model(self.config, **options))
+        if self.lora and not (training or parallel_of(model).dtype):  # Or each call would cast.
+            apply_to_tensors(model, lambda t: t.to(self.dtype) if t.requires_grad else t)
+        return model
+
+    def _holds_fp8(self, training: bool) -> bool:
+        return self.fp8 and bool(self.lora or not training)
+
+    def _adapted(self, model: "DeepseekV3") -> "DeepseekV3":
+        from dsv3.checkpoint.hf.pretrained import finish_loading
+
+        if not self.source:
+            vars(model)["base"] = self.base()
+        finish_loading(model, self.args.model, self.adapter)
+        return model
 
     def _options(self, training: bool) -> dict[str, Any]:
         import torch
 
         own_masters = self.layout.zero == 3 and self.layout.least_world_size > 1
-        options = {key: getattr(self, key) for key in ("layout", "device", "backend", "seed")}
-        return options | {"dtype": torch.float32 if training and not own_masters else self.dtype}
+        dtype = torch.float32 if training and not (own_masters or self.lora) else self.dtype
+        keys = "layout", "device", "backend", "seed", "lora"
+        return {key: getattr(self, key) for key in keys} | {"dtype": dtype}
 
     def fill(self, model: "DeepseekV3") -> "DeepseekV3":
         """`model` must have been built from `config` after `fetch`."""
@@ -99,7 +161,7 @@ class Setup:
             vars(model).pop("float32_routers")  # A run saves the routers that it computed with.
         else:
             fill_fresh(model)
-        return model
+        return self._adapted(model)
 
     def describe(self, model: "DeepseekV3", seq_len: int = 1) -> str:
         from dsv3.backends import attention_kernel
@@ -114,8 +176,10 @@ class Setup:
         chosen = ((f.name, getattr(self.layout, f.name)) for f in fields(Layout))
         layout = " ".join(f"{k}={v}" for k, v in chosen if v != getattr(usual, k))
         ranks = self.layout.least_world_size
+        types = f"{str(self.dtype).removeprefix('torch.')}{' with FP8' * self.fp8}"
+        types += f", LoRA of rank {self.lora.rank}" if self.lora else ""
         return (
-            f"backend {backend}, {str(self.dtype).removeprefix('torch.')}{' with FP8' * self.fp8}, "
+            f"backend {backend}, {types}, "
             f"{ranks} {self.device.type} rank{'s' * (ranks > 1)}{f': {layout}' * bool(layout)}"
         )
 
@@ -145,7 +209,7 @@ def set_up(args: Namespace) -> Setup:
         require_fp8(get_backend(args.backend), device)
     source = _preview(args) if path and path.is_dir() else None
     folder, config = (source.path, _config(args, source)) if source else (None, config)
-    return Setup(
+    setup = Setup(
         config,
         folder,
         layout,
@@ -158,6 +222,8 @@ def set_up(args: Namespace) -> Setup:
         args,
         source,
     )
+    setup.choose_adapter()
+    return setup
 
 
 def _preview(args: Namespace) -> "Folder":

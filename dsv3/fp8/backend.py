@@ -51,10 +51,15 @@ class Fp8Backend(Backend):
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.multiply(x, self._weight(0, weight))
 
-    def multiply(self, x: Tensor, weight: Weight) -> Tensor:
+    def grouped(self, x: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:
+        if stack.requires_grad:
+            raise UsageError("In FP8, routed experts that have an adapter must stay frozen.")
+        return self.multiply(x, self._weight(0, stack), offsets)
+
+    def multiply(self, x: Tensor, weight: Weight, offsets: Tensor | None = None) -> Tensor:
         ops, flat = self.on(x.device).fp8, x.reshape(x.shape[:-1].numel(), x.shape[-1])
-        out = layers.linear(ops, flat, note_rows(flat, rows_of(ops, flat)), weight)
-        return out.view(*x.shape[:-1], weight.values.shape[0])
+        out = layers.linear(ops, flat, note_rows(flat, rows_of(ops, flat)), weight, offsets)
+        return out.view(*x.shape[:-1], weight.values.shape[-2])
 
     def experts(
         self,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dsv3.errors import UsageError
 from dsv3.fp8.backend import Fp8Backend, require_fp8
+from dsv3.lora.attach import lora_of
 from dsv3.model.layers import MLP, Linear, RMSNorm
 from dsv3.model.moe import Experts
 from dsv3.model.transformer import DeepseekV3
@@ -49,19 +50,22 @@ def holds_fp8(model: nn.Module) -> bool:
 class Copies:
     """Each weight and its transpose in FP8: made once, and shared by a step's micro-batches.
 
-    ZeRO-3 keeps no whole weight, so there each pass quantises what has just been gathered.
+    ZeRO-3 keeps no whole weight, so there each pass quantises what has just been gathered. So does
+    a pass over an adapter's frozen base, which copies would double in size.
     """
 
     def __init__(self, model: DeepseekV3, on: bool) -> None:
-        if holds_fp8(model):
+        held, frozen = holds_fp8(model), lora_of(model) is not None
+        if held and not frozen:
             raise UsageError(
-                "A model loaded with fp8=True has no weights fine enough to update. "
-                "Load it without that, and train it with Trainer(model, fp8=True)."
+                "A model loaded with fp8=True has no weights fine enough to update. Load it "
+                "without that, and train it with Trainer(model, fp8=True), or give it an adapter."
             )
         if on:
             require_fp8(model.backend, next(model.parameters()).device)
-        compute_in_fp8(model, on)
-        lasting = on and parallel_of(model).dtype is None
+        if not held:
+            compute_in_fp8(model, on)
+        lasting = on and not frozen and parallel_of(model).dtype is None
         self.modules: dict[str, Any] = projections(model) if lasting else {}
         self.made: dict[str, list[tuple[Tensor, ...]]] = {}
         self.writes: list[int] = []

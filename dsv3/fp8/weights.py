@@ -23,11 +23,14 @@ from dsv3_kernels.fp8.layers import Weight
 
 class _Held(nn.Module):
     backend: Any
+    corners: dict[str, tuple[int, ...]]  # Where the shard that a call multiplies by starts.
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """They follow `.to()` between devices, but keep their types: values need their scales."""
 
         def moved(tensor: Tensor) -> Tensor:
+            if tensor.dtype != E4M3 and not any(tensor is scales for scales in self.buffers()):
+                return fn(tensor)  # An adapter's.
             probe = fn(local(tensor).new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
@@ -35,8 +38,8 @@ class _Held(nn.Module):
 
     def parts(self, name: str, dim: int) -> Iterator[Weight]:
         """This rank's shard. If it starts inside a block along `dim`, that much goes apart."""
-        weight = dict(self.named_parameters())[name]
-        whole, offset, shard = getattr(self, name + SCALE), offset_of(weight), local(weight)
+        shard, offset = local(getattr(self, name)), self.corners[name]
+        whole = getattr(self, name + SCALE)
         size = shard.shape[dim]
         for start, stop in pairwise(sorted({0, min(-offset[dim] % TILE, size), size})):
             values, corner = shard.narrow(dim, start, stop - start), list(offset)
@@ -45,19 +48,23 @@ class _Held(nn.Module):
             scales = scales[..., : tiles(values.shape[-2]), : tiles(values.shape[-1])].float()
             yield Weight(values, scales, values.mT, scales.mT)
 
+    def product(self, name: str, x: Tensor, offsets: Tensor | None = None) -> Tensor:
+        """x times this rank's shard of a matrix or, given `offsets`, of a stack."""
+        if self.corners[name][-1] % TILE:
+            parts = list(self.parts(name, -1))
+            inputs = x.split([w.values.shape[-1] for w in parts], -1)
+            pairs = zip(inputs, parts, strict=True)
+            first, *rest = (self.backend.multiply(piece, w, offsets) for piece, w in pairs)
+            return sum(rest, first)
+        first, *rest = (self.backend.multiply(x, w, offsets) for w in self.parts(name, -2))
+        return torch.cat([first, *rest], -1) if rest else first
+
 
 class HeldLinear(_Held, Linear):
     def forward(self, x: Tensor) -> Tensor:
-        weight = next(self.parameters())
-        if not local(weight).numel():
-            return x @ x.new_zeros(local(weight).T.shape)
-        if offset_of(weight)[1] % TILE:
-            parts = list(self.parts("weight", 1))
-            inputs = x.split([w.values.shape[1] for w in parts], -1)
-            first, *rest = map(self.backend.multiply, inputs, parts)
-            return sum(rest, first)
-        first, *rest = (self.backend.multiply(x, w) for w in self.parts("weight", 0))
-        return torch.cat([first, *rest], -1) if rest else first
+        if not (weight := local(self.weight)).numel():
+            return x @ x.new_zeros(weight.T.shape)
+        return self.product("weight", x)
 
     def widened(self, dtype: torch.dtype) -> Tensor:
         """For decoding, which folds `kv_b_proj` into the queries and the outputs."""
@@ -92,3 +99,11 @@ def hold_in_fp8(model: nn.Module, scale_dtypes: Mapping[str, torch.dtype]) -> No
         setattr(module, own, nn.Parameter(torch.empty_like(weight, dtype=E4M3), False))
         shape = *weight.shape[:-2], *map(tiles, weight.shape[-2:])
         module.register_buffer(own + SCALE, weight.new_empty(shape, dtype=dtype))
+    note_corners(model)
+
+
+def note_corners(model: nn.Module) -> None:
+    """Call it again once `tp` and `ep` have cut the weights. ZeRO-3 joins its cuts for a call."""
+    for module in model.modules():
+        if isinstance(module, _Held):
+            module.corners = {name: offset_of(p) for name, p in module.named_parameters()}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.fp8.weights import HeldLinear
+from dsv3.lora.modules import LoraLinear
 from dsv3.model.attention import Attention
 from dsv3.model.layers import Linear
 from dsv3.parallel.forward import is_customised
@@ -65,15 +66,21 @@ def absorbed_core(
     entries = torch.cat([latent, k_rope], -1).type_as(cache)
     cache.scatter_(1, positions[..., None].expand_as(entries), entries)
     own_keys = type(attention).up_project is not Attention.up_project
-    if own_keys or is_customised(attention.kv_b_proj, Linear, HeldLinear):
+    if own_keys or is_customised(attention.kv_b_proj, Linear, HeldLinear, LoraLinear):
         return _through_the_module(cache[:, :reach], positions, attention, q)
     to_keys, to_values = up_projections(attention)
     q_plain, q_rope = q.split([to_keys.shape[1], k_rope.shape[-1]], -1)
-    q = torch.cat([_by_head(q_plain, to_keys), q_rope], -1).type_as(cache)
+    absorbed, linear = _by_head(q_plain, to_keys), attention.kv_b_proj
+    if isinstance(linear, LoraLinear):  # Its factors are absorbed one after the other.
+        a = local(linear.lora_A).type_as(q) * linear.lora_scales["lora_A"]
+        b_keys, b_values = _heads(local(linear.lora_B).type_as(q), attention)
+        absorbed = absorbed + _by_head(q_plain, b_keys) @ a
+    q = torch.cat([absorbed, q_rope], -1).type_as(cache)
     mixed = attention.backend.attend_latent(
         q, cache[:, :reach], positions, latent.shape[-1], attention.scale
     )
-    return _by_head(mixed, to_values.mT)
+    heads = _by_head(mixed, to_values.mT)
+    return heads + _by_head(mixed @ a.T, b_values.mT) if isinstance(linear, LoraLinear) else heads
 
 
 def _through_the_module(
@@ -92,10 +99,16 @@ def _through_the_module(
 
 def up_projections(attention: Attention) -> tuple[Tensor, Tensor]:
     """W^UK [H, N, C] and W^UV [H, value, C] of this rank's heads: views of `kv_b_proj`."""
-    weight, plain = local(attention.kv_b_proj.weight), attention.config.qk_nope_head_dim
+    weight = local(attention.kv_b_proj.weight)
     if isinstance(attention.kv_b_proj, HeldLinear):  # For this step only, as DeepSeek's code does.
         weight = attention.kv_b_proj.widened(attention.kv_a_layernorm.weight.dtype)
-    by_head = weight.view(-1, attention.kv_width, weight.shape[-1])
+    return _heads(weight, attention)
+
+
+def _heads(rows: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
+    """Each head's rows for its keys, and those for its values."""
+    by_head = rows.view(-1, attention.kv_width, rows.shape[-1])
+    plain = attention.config.qk_nope_head_dim
     return by_head[:, :plain], by_head[:, plain:]
 
 

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 import torch
 
 from dsv3.config import Config
+from dsv3.config.lora import Lora
 from dsv3.fp8.backend import require_fp8
 from dsv3.fp8.weights import hold_in_fp8
+from dsv3.lora.attach import attach
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel import launch
 from dsv3.parallel.capacity import SHRINK, activation_bytes, require_room
@@ -25,10 +27,12 @@ def build(
     seed: int = 0,
     training: bool = False,
     fp8: Mapping[str, torch.dtype] | None = None,
+    lora: Lora | None = None,
 ) -> DeepseekV3:
     """A model whose weights are allocated but not filled: load them, or call `fill_fresh`.
 
     `fp8` names the weights to be held in FP8, each with the type of its scales.
+    With `lora` the weights are frozen in `dtype`, and the adapters are float32.
     """
     device = launch.local_device(device or "cpu")
     with torch.device("meta"):
@@ -36,12 +40,16 @@ def build(
     if fp8:
         require_fp8(model.backend, device)
         hold_in_fp8(model, fp8)
+    if lora:
+        attach(model, lora)
     if layout:
         layout = layout.resolve(launch.world_size(), config)
         shard(model, layout, launch.join(device))
-    held = [local(p) for p in model.parameters()]
     least = _training_bytes(layout) * training
-    _require_weights(sum(p.numel() * max(p.itemsize, least) for p in held), device, training)
+    sizes = (
+        local(p).numel() * max(p.itemsize, least * p.requires_grad) for p in model.parameters()
+    )
+    _require_weights(sum(sizes), device, training)
     allocate(model, device)
     return model
 
@@ -53,18 +61,27 @@ def require_step_room(
     device: torch.device,
     dtype: torch.dtype,
     fp8: bool = False,
+    lora: Lora | None = None,
 ) -> None:
     """Refuses a training step that can't fit, from the config alone and without other ranks.
 
     `layout` is resolved. `batch` is the batch size, the micro-batch size and the sequence length.
     """
     with torch.device("meta"):
-        weights = sum(p.numel() for p in DeepseekV3(config, "eager", seed=0).parameters())
-    weights //= layout.least_world_size
-    _require_weights(weights * _training_bytes(layout), device, training=True)
+        model = DeepseekV3(config, "eager", seed=0)
+    if lora:
+        attach(model, lora)
+    trained, frozen = (
+        sum(p.numel() for p in model.parameters() if p.requires_grad == learns)
+        // layout.least_world_size
+        for learns in (True, False)
+    )
+    frozen *= 1 if fp8 else dtype.itemsize
+    _require_weights(trained * _training_bytes(layout) + frozen, device, training=True)
     size, micro_size, seq_len = batch
     needed = activation_bytes(config, layout, micro_size * seq_len, 1 if fp8 else dtype.itemsize)
-    needed += weights * dtype.itemsize + size // (layout.dp or 1) * seq_len * torch.int64.itemsize
+    needed += trained * dtype.itemsize + frozen
+    needed += size // (layout.dp or 1) * seq_len * torch.int64.itemsize
     what = f"a step of {size} × {seq_len} tokens, in micro-batches of {micro_size},"
     fix = "Use a shorter --seq-len, or a smaller --batch-size or --micro-batch-size."
     require_room(needed, device, what, fix, "batch")

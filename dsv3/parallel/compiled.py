@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from dsv3.backends.fast import attend_after_prefix
 from dsv3.errors import UsageError
+from dsv3.fp8.backend import Fp8Backend
 from dsv3.model.moe import Experts, MoE
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.local_weights import on_local_weights, shadowing, unwrap_in_calls, with_lists
@@ -35,7 +36,9 @@ def compile_blocks(model: DeepseekV3, parallel: Parallel, device: torch.device) 
     for block in model.model.layers.values():
         for module in block.modules():
             if hasattr(module, "backend"):
-                vars(module)["backend"] = backend  # `auto` would ask the GPU from inside a graph.
+                # `auto` would ask the GPU from inside a graph.
+                fp8 = isinstance(module.backend, Fp8Backend)
+                vars(module)["backend"] = Fp8Backend(backend) if fp8 else backend
             inner = list(module.modules())
             if tokens_travel and any(isinstance(part, MoE) for part in inner):
                 unwrap_in_calls(module)

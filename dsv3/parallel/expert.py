@@ -6,11 +6,12 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 
 from dsv3.backends import Backend
 from dsv3.fp8.backend import Fp8Backend
 from dsv3.fp8.dispatch import Collect, Spread
+from dsv3.lora.modules import Adapted
 from dsv3.model.moe import Dispatcher, MoE, Tokens
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.collectives import AllToAll, Exchange, exchange
@@ -24,6 +25,11 @@ EXPERT_PLAN = {
     "gate_proj": (Shard(0), Shard(1)),  # [E, I, D]
     "up_proj": (Shard(0), Shard(1)),  # [E, I, D]
     "down_proj": (Shard(0), Shard(2)),  # [E, D, I]
+    "lora_A_gate_up": (Shard(0), Replicate()),  # [E, rank, D]
+    "lora_B_gate": (Shard(0), Shard(1)),  # [E, I, rank]
+    "lora_B_up": (Shard(0), Shard(1)),  # [E, I, rank]
+    "lora_A_down": (Shard(0), Shard(2)),  # [E, rank, I]
+    "lora_B_down": (Shard(0), Replicate()),  # [E, D, rank]
 }
 
 
@@ -32,11 +38,9 @@ def shard_experts(model: DeepseekV3, parallel: Parallel) -> None:
     held, apart = model.config.n_routed_experts // layout.ep, not experts_follow_tp(parallel)
 
     def travel(moe: MoE, tokens: Tokens) -> Dispatcher:
-        kind = (
-            Fp8AllToAllDispatcher
-            if isinstance(moe.experts.backend, Fp8Backend)
-            else AllToAllDispatcher
-        )
+        # An adapter reads the tokens unrounded, as it does on one rank.
+        fp8 = isinstance(moe.experts.backend, Fp8Backend) and not isinstance(moe.experts, Adapted)
+        kind = Fp8AllToAllDispatcher if fp8 else AllToAllDispatcher
         return kind(tokens, mesh, held, model.backend)
 
     for moe in model.modules():
@@ -46,8 +50,11 @@ def shard_experts(model: DeepseekV3, parallel: Parallel) -> None:
             if apart and layout.tp > 1 and not layout.sp:
                 moe.dispatch = partial(SplitDispatcher, axis=mesh["tp"], dispatch=moe.dispatch)
             for name, placements in EXPERT_PLAN.items():
-                whole = moe.experts.get_parameter(name)
+                if (whole := getattr(moe.experts, name, None)) is None:
+                    continue
                 setattr(moe.experts, name, distribute(whole, mesh.expert["ep", "etp"], *placements))
+                if placements[1].is_replicate():
+                    parallel.beside_shards.add((moe.experts, name))
             for name, scales in moe.experts.named_buffers():  # Of weights that are held in FP8.
                 setattr(moe.experts, name, scales.split(held)[mesh["ep"].index].clone())
 

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
+from dsv3.lora.attach import lora_of
 from dsv3.model.moe import Experts
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.state import Parallel
@@ -20,7 +21,9 @@ def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
     # Layers return their routing as views. The warning is about changing those in place.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     mesh = parallel.mesh
-    policy = MixedPrecisionPolicy(parallel.dtype, torch.float32, cast_forward_inputs=False)
+    # A frozen base is held in the types that it computes in, and an adapter casts its own factors.
+    gathered = None if lora_of(model) else parallel.dtype
+    policy = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
 
     def shard(module: nn.Module, over: DeviceMesh) -> None:
         placement = partial(_placement, over.size(), isinstance(module, Experts))
@@ -51,7 +54,7 @@ def _sum_in_float32(model: nn.Module, _: Any) -> None:
     `fully_shard` wants one type for all the weights that it gathers together.
     """
     for name, gathered in model.named_parameters():
-        if not name.startswith("model.layers."):
+        if gathered.requires_grad and not name.startswith("model.layers."):
             gathered.grad_dtype = torch.float32
 
 

@@ -25,7 +25,7 @@ def compute_on_shards(model: nn.Module, parallel: Parallel) -> None:
         axes = {}
         for name, weight in list(module.named_parameters(recurse=False)):
             path = f"{prefix}.{name}".lstrip(".")
-            if module in parallel.in_wrappers:
+            if module in parallel.in_wrappers or (module, name) in parallel.beside_shards:
                 parallel.summed_over_tp.add(path)
             if not isinstance(weight, DTensor):
                 if weight not in replicas:

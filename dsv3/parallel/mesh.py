@@ -22,8 +22,9 @@ from dsv3.torch_private import default_timeout
 T = TypeVar("T")
 
 DENSE, EXPERT = ("pp", "dp", "cp", "tp"), ("pp", "edp", "ep", "etp")
-# Joint dimensions: the copies of a dense weight, a whole stage, and the ranks that swap tokens.
-JOINT = ("dp_cp", "dp_cp_tp", "ep_etp")
+# Joint dimensions: the copies of a dense weight, a whole stage, the ranks that swap tokens, and
+# those that hold any part of the same experts.
+JOINT = ("dp_cp", "dp_cp_tp", "ep_etp", "edp_etp")
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,9 @@ import torch.distributed as dist
 
 from dsv3.errors import UsageError
 from dsv3.fp8.linears import holds_fp8
+from dsv3.fp8.weights import note_corners
+from dsv3.lora.attach import first_std, lora_of
+from dsv3.lora.modules import is_factor
 from dsv3.model.context import loss_names
 from dsv3.model.init import init_weights
 from dsv3.model.roles import roles_of
@@ -74,7 +77,8 @@ def shard(
     stages = plan_stages(model, layout)
     shared = config.tie_word_embeddings or config.num_nextn_predict_layers > 0
     zero3 = layout.zero == 3 and mesh.distributed
-    if holds_fp8(model) and (zero3 or layout.compile):
+    adapted = lora_of(model) is not None
+    if holds_fp8(model) and not adapted and (zero3 or layout.compile):
         raise UsageError("zero=3 and compile are for training; weights held in FP8 go without.")
     dtype = next(model.parameters()).dtype if zero3 else None
     copied, losses = shared and stages[-1].rank != 0, tuple(loss_names(model))
@@ -82,7 +86,9 @@ def shard(
     vars(model)["parallel"] = parallel
 
     keep_stages(model, parallel.own_stages, parallel.embedding_copied)
-    if zero3:
+    if zero3 and adapted:  # The shards are the masters, which a frozen base doesn't need.
+        apply_to_tensors(model, lambda t: t.float() if t.requires_grad else t)
+    elif zero3:
         model.float()
     if layout.tp > 1:
         shard_dense(model, parallel, plan or {})
@@ -93,6 +99,7 @@ def shard(
         compute_on_shards(model, parallel)
         use_sharded_context(model, parallel)
     _tie(model)
+    note_corners(model)
     if layout.recompute == "selective":
         recompute_steps(model, layout.compile)
     if layout.compile:
@@ -110,11 +117,12 @@ def allocate(model: DeepseekV3, device: torch.device) -> None:
 
 
 def fill_fresh(model: DeepseekV3, only: Container[str] | None = None) -> None:
-    roles, std = roles_of(model), model.config.initializer_range
+    roles = roles_of(model)
     for name, tensor, shape, offset, _ in local_shards(model):
         if only is None or name in only:
             path, _, own = name.rpartition(".")
             key = f"{getattr(model.get_submodule(path), 'first_name', path)}.{own}"
+            std = first_std(shape) if is_factor(name) else model.config.initializer_range
             init_weights(key, tensor, model.seed, std, shape, offset, roles[name].init)
 
 

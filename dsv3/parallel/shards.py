@@ -34,8 +34,9 @@ def local_shards(model: nn.Module) -> list[LocalShard]:
         shape, offset, owner = tuple(tensor.shape), offset_of(tensor), parallel.owns(name, tensor)
         if name.endswith(SCALE):  # All the scales of each matrix that this rank has any of.
             weight = found[name.removesuffix(SCALE)]
-            shape, offset = (*weight.shape[:-2], *shape[-2:]), (*weight.offset[:-2], 0, 0)
-            owner = weight.owner and not any(weight.offset[-2:])
+            first = [parallel.mesh["ep"].index * experts for experts in shape[:-2]]
+            shape, offset = (*weight.shape[:-2], *shape[-2:]), (*first, 0, 0)
+            owner = weight.owner and weight.offset == offset
         found[name] = LocalShard(name, local(tensor).detach(), shape, offset, owner)
     return list(found.values())
 

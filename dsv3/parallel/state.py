@@ -31,7 +31,9 @@ class Parallel:
     # result, modules under torch's own styles, and the weights whose `tp` copies' gradients add up.
     in_wrappers: set[nn.Module] = field(default_factory=set)
     on_dtensors: set[nn.Module] = field(default_factory=set)
-    summed_over_tp: set[str] = field(default_factory=set)
+    summed_over_tp: set[str] = field(default_factory=set)  # For routed experts, over `etp`.
+    # An adapter's factors that stay whole beside a split weight, and get a part of their gradient.
+    beside_shards: set[tuple[nn.Module, str]] = field(default_factory=set)
 
     @property
     def distributed(self) -> bool:
@@ -52,10 +54,10 @@ class Parallel:
         Under ZeRO-3, `fully_shard` sums over the data-parallel ones, and this is what remains.
         """
         over_tp = name in self.summed_over_tp
+        data, tensor = ("edp", "etp") if self.roles.get(name, Role()).expert else ("dp_cp", "tp")
         if self.layout.zero == 3:
-            return self.mesh["tp"] if over_tp else self.mesh.alone
-        expert = self.roles.get(name, Role()).expert
-        return self.mesh["edp" if expert else "dp_cp_tp" if over_tp else "dp_cp"]
+            return self.mesh[tensor] if over_tp else self.mesh.alone
+        return self.mesh[f"{data}_{tensor}" if over_tp else data]
 
     def repeated(self, name: str, weight: Tensor) -> bool:
         """Whether several `tp` ranks each work out this weight's whole gradient and update."""

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dsv3.checkpoint.adapter.writing import save_adapter
 from dsv3.checkpoint.hf.assets import companions_of, with_tokenizer
 from dsv3.checkpoint.hf.pretrained import save_pretrained
 from dsv3.checkpoint.resume.manager import CheckpointManager, after_a_full_disk
@@ -19,6 +20,7 @@ from dsv3.checkpoint.resume.training_state import TrainingState
 from dsv3.data.batches import Sequences
 from dsv3.data.tokenizer import Tokenizer
 from dsv3.errors import NotFiniteError, UsageError
+from dsv3.lora.attach import lora_of
 from dsv3.parallel.launch import on_rank_zero
 from dsv3.parallel.state import compute_dtype, parallel_of
 from dsv3.training import fingerprints, logs, loop, run_folder
@@ -88,10 +90,14 @@ class Run:
             raise
 
     def save_model(self) -> Path:
-        target = self.out / run_folder.MODEL
-        dtype = compute_dtype(self.trainer.model)
+        """The folder of the final model or, with LoRA, of the final adapter."""
+        model = self.trainer.model
+        target = self.out / (run_folder.ADAPTER if lora_of(model) else run_folder.MODEL)
         try:
-            save_pretrained(self.trainer.model, target, dtype=dtype, tokenizer=self.tokenizer)
+            if lora_of(model):
+                save_adapter(model, target, tokenizer=self.tokenizer)
+            else:
+                save_pretrained(model, target, dtype=compute_dtype(model), tokenizer=self.tokenizer)
         except UsageError as error:  # Its advice to choose another folder would lose the run.
             cause, disk, _ = str(error).partition(" Choose a folder that has room")
             raise UsageError(f"{cause} {after_a_full_disk(self.out)}") if disk else error from None

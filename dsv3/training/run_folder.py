@@ -16,10 +16,11 @@ from dsv3.checkpoint.resume.manager import CHECKPOINTS
 from dsv3.checkpoint.resume.step_folder import step_folders
 from dsv3.files import file_error
 from dsv3.parallel.launch import on_rank_zero
-from dsv3.run_states import is_step_folder
+from dsv3.run_states import ADAPTER_CONFIG, CONFIG, is_step_folder
 from dsv3.training.logs import EXPERT_LOAD, METRICS, writing
 
 MODEL, PROFILE, TENSORBOARD, LOCK = "model", "profile", "tensorboard", ".lock"
+ADAPTER = "adapter"
 RUNS, COMMAND = Path("runs"), "command.sh"
 LOCK_SECONDS = 1  # For a run that was just killed to let go.
 
@@ -63,18 +64,20 @@ def keep_command(out: Path, command: str) -> None:
 
 
 def keep_earlier(out: Path) -> None:
-    """Starting over must not lose a model that no checkpoint stands behind.
+    """Starting over must not lose a model or an adapter that no checkpoint stands behind.
 
     It stays in place as well, since it may be the one that the run starts from.
     """
-    if not (out / MODEL / "config.json").exists():
+    marks = {MODEL: CONFIG, ADAPTER: ADAPTER_CONFIG}
+    if not (results := [name for name, mark in marks.items() if (out / name / mark).exists()]):
         return
     kept = next(path for n in count(1) if not (path := out / f"earlier-{n}").exists())
-    shutil.copytree(out / MODEL, kept / MODEL, copy_function=_link)
+    for name in results:
+        shutil.copytree(out / name, kept / name, copy_function=_link)
     for name in METRICS, EXPERT_LOAD, COMMAND:
         if (out / name).exists():
             (out / name).rename(kept / name)
-    message = f"{out / MODEL} will be replaced when this run ends. It is kept in {kept}."
+    message = f"{out / results[0]} will be replaced when this run ends. It is kept in {kept}."
     warnings.warn(message, stacklevel=1)
 
 
@@ -87,7 +90,7 @@ def _link(source: str, target: str) -> None:
 
 
 def _refuse_a_run(out: Path) -> None:
-    if any((out / name).exists() for name in (METRICS, MODEL, CHECKPOINTS)):
+    if any((out / name).exists() for name in (METRICS, MODEL, ADAPTER, CHECKPOINTS)):
         fix = "choose another --out, or add --resume to start it over"
         if step_folders(out / CHECKPOINTS):
             fix = "add --resume to go on, or choose another --out"

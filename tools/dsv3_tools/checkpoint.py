@@ -1,4 +1,4 @@
-"""Check a Hugging Face folder against its config, or convert one or a training checkpoint."""
+"""Check a Hugging Face folder against its config, convert one, or merge an adapter into one."""
 
 import argparse
 from collections import Counter
@@ -15,7 +15,7 @@ _SHOWN_OF_A_KIND = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(dest="action", required=True, metavar="{audit,convert}")
+    actions = parser.add_subparsers(dest="action", required=True, metavar="{audit,convert,merge}")
     sources = "a Hugging Face folder, a hub name, a training checkpoint, or a run's --out"
     about = "Compare a folder with its config from the headers alone; exit with 1 if they differ."
     audit = actions.add_parser("audit", help=about, description=about)
@@ -27,7 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     convert.add_argument(
         "--dtype", choices=_DTYPES, default="bfloat16", help="of the target (default: bfloat16)"
     )
-    for action in (audit, convert):
+    about = "Stream a model's weights into a new folder, with a LoRA adapter added to them."
+    merge = actions.add_parser("merge", help=about, description=about)
+    merge.add_argument("source", metavar="MODEL", help=sources)
+    adapters = "a folder in PEFT's format, a hub name, or a run with LoRA or its checkpoint"
+    merge.add_argument("adapter", metavar="ADAPTER", help=adapters)
+    merge.add_argument("target", metavar="TARGET", type=Path, help="a new or empty folder")
+    merge.add_argument(
+        "--dtype", choices=_DTYPES, help="of the target (default: the model's; bfloat16 for FP8)"
+    )
+    for action in (audit, convert, merge):
         flags.add_json_flag(action)
 
 
@@ -79,21 +88,24 @@ def _convert(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress
 
+    from dsv3.checkpoint.adapter.merge import merge
     from dsv3.checkpoint.hf.convert import convert
+    from dsv3.checkpoint.hf.names import EMBEDDING
 
     console, target = Console(stderr=True), user_path(args.target)
     columns = *Progress.get_default_columns(), DownloadColumn()
     bar = Progress(*columns, console=console, transient=True)
     with bar if console.is_terminal else nullcontext():
-        task = bar.add_task("Converting", total=None)
-        specs = convert(
-            args.source,
-            target,
-            getattr(torch, _DTYPES[args.dtype]),
-            lambda done, total: bar.update(task, completed=done, total=total),
-        )
+        task = bar.add_task("Writing", total=None)
+        dtype = args.dtype and getattr(torch, _DTYPES[args.dtype])
+        rest = target, dtype, lambda done, total: bar.update(task, completed=done, total=total)
+        if args.action == "merge":
+            specs = merge(args.source, args.adapter, *rest)
+        else:
+            specs = convert(args.source, *rest)
+    kind = args.dtype or str(specs[EMBEDDING].dtype).removeprefix("torch.")
     size = sum(spec.nbytes for spec in specs.values())
-    report = {"target": str(target), "dtype": args.dtype, "tensors": len(specs), "bytes": size}
+    report = {"target": str(target), "dtype": kind, "tensors": len(specs), "bytes": size}
     text = "Wrote {tensors:,} tensors, {bytes:,} bytes of {dtype}, to {target}".format(**report)
     print_json(report) if args.json else say(text)
     return 0

@@ -26,23 +26,23 @@ def convert(
     `source` is a Hugging Face folder, a training checkpoint, or a run, for its newest whole one.
     """
     folder = sources.preview(source, masters=True)
-    _check_target(target, folder.path)
+    check_target(target, folder.path)
     if dtype == FP8 and any(
         name.endswith(names.SCALE) for name in (*folder.index, *folder.entries)
     ):
         raise _fp8_already(folder)
     folder = sources.opened(source, folder).verified()
-    _check_target(target, folder.path)
+    check_target(target, folder.path)
     if dtype == FP8 and any(weight.scales for weight in folder.weights.values()):
         raise _fp8_already(folder)
-    return _export(folder, target, dtype, progress)
+    return export(folder, target, dtype, progress, folder.config, folder.companions())
 
 
 def _fp8_already(folder: Folder) -> UsageError:
     return file_error(folder.path, "it is FP8 already. Quantising twice only loses precision.")
 
 
-def _check_target(target: Path, source: Path) -> None:
+def check_target(target: Path, source: Path) -> None:
     if target.resolve().is_relative_to(source.resolve()):
         raise file_error(target, "the target must lie outside the source. Name a new folder.")
     taken = target.is_dir() and any(path.name != writing.STAGING for path in target.iterdir())
@@ -51,10 +51,17 @@ def _check_target(target: Path, source: Path) -> None:
     writing.require_writable(target)
 
 
-def _export(
-    folder: Folder, target: Path, dtype: torch.dtype, progress: Progress | None
+def export(
+    folder: Folder,
+    target: Path,
+    dtype: torch.dtype,
+    progress: Progress | None,
+    config: Config,
+    companions: dict[str, bytes],
+    change: Callable[[names.Stored, Tensor], Tensor] = lambda _, weight: weight,
 ) -> dict[str, Spec]:
-    config, companions, existed = folder.config, folder.companions(), target.exists()
+    """Writes each tensor of a model with `config`, as `change` makes it of the folder's."""
+    existed = target.exists()
     table, specs = (
         names.stored_tensors(config),
         stored_specs(config, dtype, folder.float32_routers()),
@@ -67,11 +74,12 @@ def _export(
     def tensors() -> Iterator[Tensor]:
         done, total = 0, sum(spec.nbytes for spec in specs.values())
         for name, stored in table.items():
-            place = name if name in folder.weights else stored.source
+            # A tied folder fills a separate head from the embedding.
+            place = next(n for n in (name, stored.source, names.EMBEDDING) if n in folder.weights)
             weight = (
                 folder.read(place) if all(stored.shape) else torch.empty(stored.shape, device="cpu")
             )
-            for tensor in _converted(name, weight, specs[name].dtype):
+            for tensor in _converted(name, change(stored, weight), specs[name].dtype):
                 done += tensor.nbytes
                 if progress:
                     progress(done, total)

@@ -116,13 +116,19 @@ def _quantised(weight: Tensor, box: Box) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 def fill_fp8(model: DeepseekV3, table: Table, read: Read) -> None:
     own = {shard.name: shard for shard in stored_shards(model, table)}
-    for shard in own.values():
-        if shard.tensor.dtype == FP8:
-            pair = (local_parts(own[shard.name + suffix], table) for suffix in ("", SCALE))
-            for (name, box, values), (_, _, scales) in zip(*pair, strict=False):
-                found = read(name, box)
-                values.copy_(found[0])
-                scales.copy_(found[1])
+    for key, shard in own.items():
+        weight = key.removesuffix(SCALE)
+        if weight == key or (weight in table and table[weight].added):
+            continue
+        parts = local_parts(own[weight], table) if weight in own else ()
+        values = {name: (box, view) for name, box, view in parts}
+        for name, _, scales in local_parts(shard, table):
+            # Under ZeRO-3 a rank also keeps the scales of matrices that it only ever gathers.
+            box, view = values.get(name := name.removesuffix(SCALE), ((slice(0, 1),) * 2, None))
+            found = read(name, box)
+            scales.copy_(found[1])
+            if view is not None:
+                view.copy_(found[0])
 
 
 def fresh_model(config: Config, **options: Any) -> DeepseekV3:

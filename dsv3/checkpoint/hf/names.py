@@ -11,6 +11,8 @@ from torch import Tensor
 from dsv3.checkpoint.hf.tensor_files import Box
 from dsv3.checkpoint.ranks import Ranks
 from dsv3.config import Config
+from dsv3.lora.attach import lora_of
+from dsv3.lora.modules import is_factor
 from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.shards import SCALE as SCALE
@@ -68,10 +70,10 @@ def changes_of(model: DeepseekV3, ranks: Ranks | None) -> Changes:
     """The parameters and persistent buffers that a user added, on this rank or any of `ranks`."""
     usual = {stored.source for stored in stored_tensors(model.config).values()}
     persistent, parameters = model.state_dict().keys(), dict(model.named_parameters()).keys()
-    held = {}
+    held, adapted = {}, lora_of(model)
     for name, tensor, shape, *_ in local_shards(model):
         cast = name in parameters and tensor.is_floating_point() and tensor.itemsize > 1
-        if name in parameters or name in persistent:
+        if (name in parameters or name in persistent) and not (adapted and is_factor(name)):
             held[name] = Stored(name, None, shape, False, None if cast else tensor.dtype, True)
     for theirs in ranks.gather(held) if ranks else ():
         held = {**theirs, **held}

@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+from dsv3.checkpoint.adapter.adapter import Adapter
+from dsv3.checkpoint.adapter.base import Base, base_of, fingerprint
+from dsv3.checkpoint.adapter.sources import open_adapter
 from dsv3.checkpoint.hf import fp8_models, names, sources, writing
 from dsv3.checkpoint.hf.assets import companions_of, with_tokenizer
 from dsv3.checkpoint.hf.block_scales import BLOCK, FP8, quantization_config
@@ -16,12 +19,17 @@ from dsv3.checkpoint.hf.gathering import Gathering
 from dsv3.checkpoint.hf.token_ids import GENERATION
 from dsv3.checkpoint.ranks import Ranks
 from dsv3.config import Config
+from dsv3.config.lora import Lora
 from dsv3.data.tokenizer import Tokenizer
 from dsv3.errors import UsageError
 from dsv3.files import file_error, user_path
+from dsv3.hub import is_hub_name
+from dsv3.lora.attach import lora_of
+from dsv3.lora.modules import is_factor
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.build import build
 from dsv3.parallel.layout import Layout
+from dsv3.parallel.parallelize import fill_fresh
 from dsv3.parallel.state import parallel_of, require_known_weights
 
 
@@ -34,6 +42,8 @@ def load_pretrained(
     device: torch.device | str | None = None,
     config: Config | None = None,
     fp8: bool = False,
+    lora: Lora | None = None,
+    adapter: str | Path | None = None,
 ) -> DeepseekV3:
     """The model in a Hugging Face folder, or in the hub repository of that name.
 
@@ -42,14 +52,34 @@ def load_pretrained(
     a folder that has none is quantised, and the other weights default to the folder's type.
     Under a `layout`, each rank reads only its own part.
     `config` replaces the folder's own, to keep only the first few layers or to use a subclass.
+    `lora` freezes the model and gives it fresh adapters. `adapter` does so with saved ones, from a
+    folder in PEFT's format, a hub name, or a run with LoRA or one of its checkpoints.
     """
+    if lora is not None and (adapter is not None or not isinstance(lora, Lora)):
+        raise UsageError("Give lora=dsv3.Lora(rank) for a fresh adapter, or adapter=FOLDER alone.")
     writing.check_dtype(dtype or torch.float32)
     source = sources.preview(folder)
     options = {"layout": layout, "device": device, "backend": backend}
     if sources.lacks_weights(folder, source):
-        try_building(source, config or source.config, dtype, fp8, **options)
+        lora = lora if adapter is None else open_adapter(adapter, config or source.config).lora
+        try_building(source, config or source.config, dtype, fp8, lora=lora, **options)
     source = sources.opened(folder, source)
-    return load_from(source, config or source.config, dtype, fp8, **options)
+    if saved := None if adapter is None else open_adapter(adapter, config or source.config):
+        saved.check_base(source)
+        lora = saved.lora
+    model = load_from(source, config or source.config, dtype, fp8, lora=lora, **options)
+    finish_loading(model, folder, saved)
+    return model
+
+
+def finish_loading(model: DeepseekV3, name: str | Path, adapter: Adapter | None) -> None:
+    """Gives a model that has its weights a saved or a fresh adapter, if it was built for one."""
+    if is_hub_name(name):
+        vars(model)["base"] = base_of(model)._replace(name=str(name))
+    if adapter:
+        adapter.fill(model)
+    elif lora_of(model):
+        fill_fresh(model, {name for name, _ in model.named_parameters() if is_factor(name)})
 
 
 def try_building(
@@ -113,6 +143,11 @@ def save_pretrained(
     reads such a folder.
     """
     require_known_weights(model)
+    if lora_of(model):
+        raise UsageError(
+            "This model has an adapter. Save that with save_adapter; `dsv3 checkpoint merge` then "
+            "makes an ordinary folder of it and its base."
+        )
     target, ranks = user_path(folder), Ranks(model)
     if any(weight.is_meta for weight in model.parameters()):
         raise UsageError("A model on the meta device has no weights to save.")
@@ -192,7 +227,9 @@ def fill(model: DeepseekV3, source: Folder) -> None:
     source = source.verified(Ranks(model))
     kept = source.float32_routers()
     vars(model).update(companions=source.companions(), float32_routers=bool(kept))
-    for layer, router in model.routers().items():
+    mark = fingerprint(source) if lora_of(model) else None
+    vars(model)["base"] = Base(str(source.path.absolute()), mark)
+    for layer, router in () if parallel_of(model).dtype else model.routers().items():
         if (
             router.weight.itemsize == 2
             and places.get(f"model.layers.{layer}.mlp.gate.weight") in kept

@@ -21,7 +21,7 @@ from dsv3.checkpoint.resume.step_folder import StepFolder
 from dsv3.checkpoint.resume.training_state import CHUNK_ELEMENTS
 from dsv3.files import printable
 from dsv3.parallel.shards import LocalShard
-from dsv3.run_states import states
+from dsv3.run_states import only_an_adapter, states
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
@@ -31,6 +31,8 @@ class StepWeights(Folder):
 
     def __init__(self, path: Path, changes: names.Changes | None, run: Path | None) -> None:
         self.path, self.changes, self.run, self.step = path, changes, run, StepFolder(path)
+        if self.step.lora:
+            raise only_an_adapter(run or path, self.step.base[0])
         self.block, self.index, self.notes, self.problems = BLOCK, {}, [], []
         # A checkpoint of version 0.1.0 may state other special tokens than it was taught.
         self.files = read_companions(path) | token_ids.stated(self.step.config.to_dict())

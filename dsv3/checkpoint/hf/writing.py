@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from dsv3.errors import UsageError
 from dsv3.files import file_error
 
 STAGING = ".dsv3-partial"
+WEIGHTS = SINGLE_FILE, INDEX, "model-[0-9]*-of-[0-9]*.safetensors"
 MAX_FILE_BYTES = 10**9  # The library writes a file at once, so a rank holds this much.
 
 Files = dict[str, dict[str, Spec]]  # The tensors of each file, in order.
@@ -89,7 +90,7 @@ def config_document(
 
 
 @contextmanager
-def _writing_to(target: Path) -> Iterator[None]:
+def writing_to(target: Path) -> Iterator[None]:
     """Turns a failure of the disk into a message."""
     try:
         yield
@@ -101,7 +102,7 @@ def _writing_to(target: Path) -> Iterator[None]:
 
 def begin(target: Path) -> None:
     discard(target)
-    with _writing_to(target):
+    with writing_to(target):
         (target / STAGING).mkdir(parents=True)
 
 
@@ -111,7 +112,7 @@ def discard(target: Path) -> None:
 
 def write_files(target: Path, files: Files, tensors: Iterator[Tensor]) -> None:
     for name, specs in files.items():
-        with _writing_to(target):
+        with writing_to(target):
             write_file(target / STAGING / name, {key: next(tensors) for key in specs})
 
 
@@ -126,24 +127,25 @@ def describe(
         places = {name: file for file, specs in files.items() for name in specs}
         documents[INDEX] = {"metadata": {"total_size": size}, "weight_map": places}
     texts = {n: json.dumps(d, indent=2, sort_keys=True) + "\n" for n, d in documents.items()}
-    for name, data in (dict(companions) | {n: text.encode() for n, text in texts.items()}).items():
-        with _writing_to(target):
+    stage(target, dict(companions) | {name: text.encode() for name, text in texts.items()})
+
+
+def stage(target: Path, files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        with writing_to(target):
             (target / STAGING / name).parent.mkdir(parents=True, exist_ok=True)
             write_durably(target / STAGING / name, data)
 
 
-def publish(target: Path) -> None:
-    """Moves the finished files into place. Files that are no part of a model stay."""
+def publish(target: Path, config: str = "config.json", weights: Sequence[str] = WEIGHTS) -> None:
+    """Moves the finished files into place. An earlier `config` and its `weights` give way."""
     staged = (path for path in (target / STAGING).rglob("*") if path.is_file())
-    new = sorted(
-        (path.relative_to(target / STAGING) for path in staged), key=Path("config.json").__eq__
-    )
-    old = [target / "config.json", target / SINGLE_FILE, target / INDEX]
-    old += target.glob("model-[0-9]*-of-[0-9]*.safetensors")
-    if (target / "config.json").exists() and any(is_tokenizer_file(path.name) for path in new):
+    new = sorted((path.relative_to(target / STAGING) for path in staged), key=Path(config).__eq__)
+    old = [target / config, *(path for pattern in weights for path in target.glob(pattern))]
+    if (target / config).exists() and any(is_tokenizer_file(path.name) for path in new):
         old += (target / name for name in TOKENIZER_FILES)
         old += target.glob("additional_chat_templates/*.jinja")
-    with _writing_to(target):
+    with writing_to(target):
         for path in old:
             path.unlink(missing_ok=True)
         for path in new:

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from dsv3.checkpoint.adapter.base import base_of
 from dsv3.checkpoint.hf.assets import remember_companions
 from dsv3.checkpoint.ranks import Ranks
 from dsv3.checkpoint.resume import chunks
@@ -28,6 +29,7 @@ from dsv3.checkpoint.resume.step_folder import (
 )
 from dsv3.checkpoint.resume.training_state import TrainingState
 from dsv3.files import file_error
+from dsv3.lora.attach import lora_of
 from dsv3.parallel.shards import LocalShard
 
 T = TypeVar("T")
@@ -124,7 +126,9 @@ class CheckpointManager:
     def _load(self, path: Path) -> StepFolder:
         folder = self.ranks.together(lambda: StepFolder(path))
         folder.require_model(self.state.model.config)
+        folder.require_adapter(lora_of(self.state.model), base_of(self.state.model))
         self.ranks.together(lambda: folder.verify(self.ranks.rank, self.ranks.size))
+        self.ranks.together(lambda: self.state.require_optimizer(folder))
         self.state.make_moments(folder.position.step)
 
         def restore() -> None:
@@ -142,7 +146,9 @@ class CheckpointManager:
         self, own: list[LocalShard], position: Position, companions: Mapping[str, bytes]
     ) -> None:
         def publish() -> None:
-            seal(self.partial, sums, position, self.state.model.config, companions)
+            model = self.state.model
+            adapter = lora_of(model), base_of(model)
+            seal(self.partial, sums, position, model.config, companions, *adapter)
             self.partial.rename(self.folder / f"step-{position.step}")
             sync_folder(self.folder)
             for path in step_folders(self.folder)[self.keep :]:

@@ -18,12 +18,15 @@ import torch
 
 from dsv3.checkpoint.resume.chunks import METADATA, Reader
 from dsv3.config import Config
+from dsv3.config.lora import Lora, Size
 from dsv3.errors import UsageError
 from dsv3.files import brief, file_error, printable
 from dsv3.run_states import CONFIG, STATE, SUMS, check_sum, read_sums
 from dsv3.run_states import step_folders as step_folders
 
 FORMAT = 1
+# For LoRA and Muon, whose checkpoints a reader of format 1 would take for damaged ones.
+LATER_FORMAT = 2
 # config.json has the tokenizer's ids for these. state.json has those that the run was given.
 _TOKEN_IDS = "bos_token_id", "eos_token_id"
 
@@ -51,9 +54,10 @@ class StepFolder:
             self._verify(STATE)
             state = json.loads((path / STATE).read_bytes())
             version = state["format"]
-        if version != FORMAT:
-            cause = f"its format is {brief(version)}, and this dsv3 reads {FORMAT}. Upgrade dsv3."
-            raise file_error(path, cause)
+            known = version == _format(state)
+        if not known:
+            reads = f"this dsv3 reads {FORMAT}, and {LATER_FORMAT} with LoRA or Muon"
+            raise file_error(path, f"its format is {brief(version)}, and {reads}. Upgrade dsv3.")
         with self.reading():
             self.position = Position(*(state[name] for name in Position._fields))
             if tuple(map(type, self.position)) != (int, int, dict, dict):
@@ -62,6 +66,12 @@ class StepFolder:
             self._verify(METADATA)
             self.config = Config.load(path / CONFIG)
             self.given = replace(self.config, **state.get("token_ids", {}))
+            self.lora: Lora | None = None
+            self.base: tuple[Any, Any] = None, None  # Its name and its fingerprint.
+            if saved := state.get("lora"):
+                sizes = {name: Size(*size) for name, size in saved["sizes"].items()}
+                self.lora = Lora(saved["rank"], saved["alpha"], saved["targets"], sizes)
+                self.base = state["base"]["name"], state["base"]["fingerprint"]
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Reads this rank's share of the files."""
@@ -85,6 +95,20 @@ class StepFolder:
                 self.path,
                 f"it holds another model, with {'; '.join(changed)}. Give the --model and --set "
                 "that the run began with, or another --out.",
+            )
+
+    def require_adapter(self, lora: Lora | None, base: tuple[Any, Any]) -> None:
+        """`lora` has its sizes. A `base` whose fingerprint is not known yet passes."""
+        if (self.lora and self.lora._sizes) != (lora and lora._sizes):
+            was, now = (each.flags() if each else "no LoRA" for each in (self.lora, lora))
+            cause = f"it was trained with {was}, and this command has {now}"
+            fix = "Give the LoRA flags or the --adapter that the run began with, or another --out."
+            raise file_error(self.path, f"{cause}{', on other matrices' * (was == now)}. {fix}")
+        if lora and base[1] not in (None, self.base[1]):
+            raise file_error(
+                self.path,
+                f"its adapter was trained on the base {self.base[0]}, and {base[0]} holds other "
+                "weights. Give the --model that the run began with, or another --out.",
             )
 
     @contextmanager
@@ -111,6 +135,8 @@ def seal(
     position: Position,
     config: Config,
     companions: Mapping[str, bytes],
+    lora: Lora | None = None,
+    base: tuple[Any, Any] = (None, None),
 ) -> None:
     """Adds all else to the files in `sums`, which the ranks wrote."""
     if unseen := sums.keys() - {path.name for path in folder.iterdir()}:
@@ -118,10 +144,13 @@ def seal(
         raise file_error(folder.parent, cause)
     # state.json is listed last, so that a list that is cut short lacks it.
     given = {name: getattr(config, name) for name in _TOKEN_IDS}
-    documents = {
-        CONFIG: config.to_dict() | json.loads(companions.get(CONFIG, "{}")),
-        STATE: {"format": FORMAT, **position._asdict(), "token_ids": given},
-    }
+    state = {**position._asdict(), "token_ids": given}
+    if lora:
+        state["base"] = {"name": base[0], "fingerprint": base[1]}
+        state["lora"] = {key: getattr(lora, key) for key in ("rank", "alpha", "targets")}
+        state["lora"]["sizes"] = lora._sizes
+    state = {"format": _format(state), **state}
+    documents = {CONFIG: config.to_dict() | json.loads(companions.get(CONFIG, "{}")), STATE: state}
     files = {**companions, **{n: json.dumps(d, indent=1).encode() for n, d in documents.items()}}
     sums = {**sums, **{name: hashlib.sha256(data).hexdigest() for name, data in files.items()}}
     files[SUMS] = os.fsencode("".join(f"{digest}  {name}\n" for name, digest in sums.items()))
@@ -130,6 +159,11 @@ def seal(
         write_durably(folder / name, data)
     for parent in {(folder / name).parent for name in files}:
         sync_folder(parent)
+
+
+def _format(state: dict[str, Any]) -> int:
+    muon = state.get("settings", {}).get("optimizer") == "muon"
+    return LATER_FORMAT if muon or "lora" in state else FORMAT
 
 
 def write_durably(path: Path, data: bytes, mode: str = "wb") -> None:

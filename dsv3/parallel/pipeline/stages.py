@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, pairwise
 
+from dsv3.lora.modules import is_factor
 from dsv3.model.context import Stage
 from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
@@ -64,6 +65,7 @@ def _costs(model: DeepseekV3) -> tuple[list[float], float]:
         sum(
             p.numel() * (used if roles[name].expert else 1)
             for name, p in block.named_parameters(at)
+            if not is_factor(name)  # So that an adapter doesn't move the cuts.
         )
         for at, block in ((f"model.layers.{i}", b) for i, b in model.model.layers.items())
     ]

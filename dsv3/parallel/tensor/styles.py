@@ -15,6 +15,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from dsv3.fp8.weights import HeldLinear
+from dsv3.lora.modules import LoraHeldLinear, LoraLinear
 from dsv3.model.layers import MLP, Embedding, Linear
 from dsv3.parallel.collectives import AllGather, AllReduce, Identity, ReduceScatter, exchange
 from dsv3.parallel.shards import distribute
@@ -32,6 +33,12 @@ class Style(ParallelStyle):
 
     def shard(self, module: Any, mesh: DeviceMesh) -> None:
         raise NotImplementedError
+
+    def shard_adapter(self, module: Any, mesh: DeviceMesh, cut: str, dim: int, whole: str) -> None:
+        """One factor is cut as the weight is, so the adapter needs no collective of its own."""
+        if isinstance(module, LoraLinear):
+            setattr(module, cut, distribute(module.get_parameter(cut), mesh, Shard(dim)))
+            self.parallel.beside_shards.add((module, whole))
 
 
 class FanOut(Style):
@@ -71,6 +78,7 @@ class Columns(Style):
     def shard(self, module: Any, mesh: DeviceMesh) -> None:
         if is_plain(module):
             module.weight = distribute(module.weight, mesh, Shard(0))
+            self.shard_adapter(module, mesh, "lora_B", 0, whole="lora_A")
             return
         axis = self.parallel.mesh["tp"]
 
@@ -96,6 +104,7 @@ class PartialSums(Style):
             module.weight = distribute(module.weight, mesh, Shard(0 if embeds else 1))
             if embeds:
                 ShardedEmbedding.adopt(module)
+            self.shard_adapter(module, mesh, "lora_A", 1, whole="lora_B")
             return
         axis = self.parallel.mesh["tp"]
 
@@ -129,6 +138,8 @@ class WrappedMLP(PartialSums):
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether it is one of our matrices and no more, so that it can be cut."""
+    """Whether it is one of our matrices, with an adapter at most, so that it can be cut."""
+    if type(module) in (LoraLinear, LoraHeldLinear):
+        return len(list(module.parameters())) == 3
     ours = type(module) in (Linear, HeldLinear, Embedding, ShardedEmbedding)
     return ours and len(list(module.parameters())) == 1

@@ -38,11 +38,11 @@ class Mover(NamedTuple):
     rows_of: Callable[[Tensor], Pair]  # A gradient that travelled in FP8 has its rows already.
 
 
-def linear(ops: Any, x: Tensor, rows: Pair, w: Weight) -> Tensor:
-    """x [T, K], whose FP8 `rows` are given, times w.T."""
+def linear(ops: Any, x: Tensor, rows: Pair, w: Weight, offsets: Tensor | None = None) -> Tensor:
+    """x [T, K], whose FP8 `rows` are given, times w.T. With `offsets`, w is a frozen stack."""
     if _skips_autograd():
-        return _linear(ops, x, rows, w)
-    return _Linear.apply(x, w.source, ops, rows, w)
+        return _linear(ops, x, rows, w, offsets)
+    return _Linear.apply(x, w.source, ops, rows, w, offsets)
 
 
 def experts(
@@ -103,26 +103,28 @@ def _result(y: Tensor, *inputs: Tensor | None) -> Tensor:
     return _recorded(y, [t for t in inputs if t is not None]) if recording() else y
 
 
-def _linear(ops: Any, x: Tensor, rows: Pair, w: Weight) -> Tensor:
-    return _result(ops.mm(*rows, w.values, w.scales, None, None, x.dtype), x, w.source)
+def _linear(ops: Any, x: Tensor, rows: Pair, w: Weight, offsets: Tensor | None) -> Tensor:
+    return _result(ops.mm(*rows, w.values, w.scales, offsets, None, x.dtype), x, w.source)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, source: Any, ops: Any, rows: Pair, w: Weight) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, source: Any, ops: Any, rows: Pair, w: Weight, offsets: Tensor | None
+    ) -> Tensor:
         learns = source is not None and source.requires_grad
-        ctx.save_for_backward(*(rows if learns else (None, None)), *w.kept())
+        ctx.save_for_backward(*(rows if learns else (None, None)), offsets, *w.kept())
         ctx.ops, ctx.sink = ops, w.sink
-        return _linear(ops, x, rows, w)
+        return _linear(ops, x, rows, w, offsets)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple:
         ops, count, dx, dw = ctx.ops, grad.shape[0], None, None
-        x, x_scales, *w = ctx.saved_tensors
+        x, x_scales, offsets, *w = ctx.saved_tensors
         dy = ops.rows(grad, True) if x is None else ops.rows_and_columns(grad)
         if ctx.needs_input_grad[0]:
-            dx = ops.mm(*dy[:2], *_turned(ops, *w), None, None, grad.dtype)
+            dx = ops.mm(*dy[:2], *_turned(ops, *w), offsets, None, grad.dtype)
         if x is not None:
             dy_columns = dy[2:]
 
@@ -130,7 +132,7 @@ class _Linear(torch.autograd.Function):
                 return *dy_columns, *ops.columns(x, x_scales, None, None, True), None, count
 
             dw = _weight_grad(ops, ctx.sink, operands, grad.dtype)
-        return dx, dw, None, None, None
+        return dx, dw, None, None, None, None
 
 
 def _experts(

@@ -1,0 +1,1 @@
+"""Saved adapters: PEFT's folders, the checkpoints of a LoRA run, and merging either."""

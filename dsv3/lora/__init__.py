@@ -1,0 +1,1 @@
+"""Low-rank adapters (LoRA), which are attached to a model from outside."""
