@@ -8,7 +8,7 @@ All but the orthogonalisation is elementwise, and is done on a rank's own shard 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -38,6 +38,12 @@ def orthogonalize(x: Tensor) -> Tensor:
         gram = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, x, gram, beta=a) if tall else torch.baddbmm(x, gram, x, beta=a)
     return x
+
+
+def flops_of(shape: Sequence[int]) -> int:
+    """Of `orthogonalize` on matrices of this shape."""
+    short, long = sorted(shape[-2:])
+    return 2 * ITERATIONS * math.prod(shape) * short * (2 * long + short) // long
 
 
 class Muon(Optimizer):
@@ -81,13 +87,16 @@ class Muon(Optimizer):
                     state[MOMENTUM] = torch.zeros_like(weight)
                 torch.add(weight.grad, state[MOMENTUM], alpha=momentum, out=state[MOMENTUM])
                 weight.mul_(1 - lr * group["weight_decay"])
+        self.add_updates(lambda master: self.state[master.values][MOMENTUM], lr, momentum)
+
+    def add_updates(self, buffers: Callable[[Master], Tensor], lr: float, momentum: float) -> None:
+        """The part of a step that takes whole matrices, and so other ranks and scratch memory."""
 
         def nesterov(job: Job) -> Tensor:
             gradient = job.master.gradient[job.own]
             out = gradient.new_empty(gradient.shape, dtype=self._exchange.dtype)
             if job.size:
-                buffer = self.state[job.master.values][MOMENTUM][job.own]
-                torch.add(gradient, buffer, alpha=momentum, out=out)
+                torch.add(gradient, buffers(job.master)[job.own], alpha=momentum, out=out)
             return out.view(-1)
 
         for work in self._rounds:

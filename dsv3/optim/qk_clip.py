@@ -16,27 +16,20 @@ from dsv3.model.attention import Attention
 from dsv3.optim.master import Master
 from dsv3.optim.masters import Masters
 from dsv3.parallel.shards import offset_of
-from dsv3.parallel.state import parallel_of
 from dsv3.torch_private import local, uncompiled
 
 
 def check(model: nn.Module, limit: float) -> None:
-    """Refuse a model whose logits the scaling would not bound. Every rank must call this."""
+    """Refuse a model whose logits the scaling would not bound."""
     if isinstance(limit, bool) or not isinstance(limit, int | float) or not 0 < limit < math.inf:
         raise UsageError(f"qk_clip is the largest attention logit allowed: above 0, not {limit!r}.")
-    faults = []
     for _, name, module, _ in _projections(model):
-        held = dict(module.named_parameters())
+        held, scales = dict(module.named_parameters()), f"QK-Clip scales the weights of {name}"
         if not all(p.requires_grad for p in held.values()):
             cause = "LoRA keeps frozen" if vars(uncompiled(model)).get("lora") else "are frozen"
-            faults.append(f"which {cause}. Train them, or go without qk_clip (--qk-clip).")
-        elif held.keys() != {"weight"}:
-            faults.append("which must be one matrix, with no bias, wrapper or adapter.")
-        if faults:
-            faults = [f"QK-Clip scales the weights of {name}, {faults[0]}"]
-            break
-    if found := [fault for own in parallel_of(model).mesh.from_all(faults) for fault in own]:
-        raise UsageError(found[0])
+            raise UsageError(f"{scales}, which {cause}. Train them, or leave out --qk-clip.")
+        if held.keys() != {"weight"}:
+            raise UsageError(f"{scales}, which must be one matrix, with no bias or wrapper.")
 
 
 @torch.no_grad()

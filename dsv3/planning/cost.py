@@ -91,10 +91,14 @@ class Profile:
         short = replace(short, batch_size=(layout.dp or 1) * job.micro_batch_size)
         self.seconds: dict[tuple[str, int], Any] = defaultdict(Counter)
         meter = partial(Meter, gpu, self.seconds)
-        static, parts, self.hidden = observe(short, 0, meter, split=True)
-        self.elements = Counter[tuple[int, str]]()
+        static, parts, self.hidden, self.muon_flops = observe(short, 0, meter, split=True)
+        self.elements = Counter[tuple[int, str]]()  # Of the weights that train.
+        self.frozen = Counter[tuple[int, str]]()  # Bytes.
         for (layer, what, kind), size in static.items():
             self.elements[layer, kind] += size // 4 * (what == "gradients")
+            if job.lora and what == "parameters":
+                trained = static[layer, "gradients", kind] // 4
+                self.frozen[layer, kind] = size - trained * job.dtype.itemsize
         self.spans: dict[tuple[str, int], Span] = defaultdict(Span)
         for name, _, segments in parts:
             for segment in segments:
@@ -106,13 +110,14 @@ class Profile:
         kinds = [0 if i < job.config.first_k_dense_replace else self.tail - 1 for i in stage.layers]
         return [-1] * stage.first + kinds + [self.tail] * stage.last
 
-    def _shards(self, job: Job, own: list[Stage]) -> list[tuple[int, range]]:
-        """Dense and expert: the elements of weights on a rank, and the ranks that hold the same."""
+    def _shards(self, job: Job, own: list[Stage]) -> list[tuple[int, int, range]]:
+        """Dense and expert: a rank's trained elements and frozen bytes, and who holds the same."""
         layout, layers = job.layout, [i for stage in own for i in self._layers(job, stage)]
         steps = {"dense": layout.tp, "expert": layout.ep * layout.expert_tp}
         return [
             (
                 sum(self.elements[i, kind] for i in layers),
+                sum(self.frozen[i, kind] for i in layers),
                 range(0, job.world_size // layout.pp, step),
             )
             for kind, step in steps.items()
@@ -141,7 +146,8 @@ class Profile:
             left = sum(spans[part, stage.number].net for part in PARTS)
             net, peak = spans["backward", stage.number]
             spans["backward", stage.number] = Span(net - left, peak)
-        static = sum(n * static_bytes(job, len(ranks)) for n, ranks in self._shards(job, own))
+        shards = self._shards(job, own)
+        static = sum(static_bytes(job, n, frozen, len(ranks)) for n, frozen, ranks in shards)
         return static + replay(job, own, lambda part, s, _: spans[part, s], self.hidden).peak
 
     def stage_seconds(self, job: Job, stages: list[Stage], stage: Stage) -> dict[str, Any]:
@@ -155,9 +161,9 @@ class Profile:
                 parts[part].update(self._send(job, stage, stages[target]))
         if job.layout.zero == 3:  # Gathered twice, and reduced in float32, for each micro-batch.
             size = job.dtype.itemsize
-            for n, ranks in self._shards(job, [stage]):
+            for n, frozen, ranks in self._shards(job, [stage]):
                 for part, each in ("forward", size), ("backward", size + 4):
-                    parts[part].update(traffic("all_gather", n * each, ranks, self.gpu))
+                    parts[part].update(traffic("all_gather", n * each + frozen, ranks, self.gpu))
         if not defers_weights(job.layout):
             parts["backward"].update(parts["weights"])
             parts["weights"] = Counter()
@@ -174,25 +180,40 @@ class Profile:
             for stage in own:
                 for seconds in by_stage[stage.number].values():
                     total.update(_times(job.micro_batches, seconds))
-            for n, ranks in self._shards(job, own):
+            for n, _, ranks in self._shards(job, own):
                 each = {0: 8, 1: 4 + size, 3: 0}[layout.zero]
                 total.update(traffic("all_gather", n * each, ranks, self.gpu))
                 # AdamW reads four float32 values for each master, and writes three.
                 masters = n / (len(ranks) if layout.zero else 1)
                 total.update({"compute": 28 * masters / self.gpu.bandwidth / 1e9})
+            if job.optimizer == "muon":
+                total.update(self._muon_seconds(job, own))
             by_rank.append(total)
         slowest = max(by_rank, key=Counter.total)
         sums = [{part: seconds.total() for part, seconds in parts.items()} for parts in by_stage]
         slowest["bubble"] = idle_seconds(layout, job.micro_batches, sums) if bubble else 0.0
         return slowest
 
+    def _muon_seconds(self, job: Job, own: list[Stage]) -> Any:
+        """Its work, spread evenly over a stage's ranks, and each shard's way there and back."""
+        ranks, narrow = range(job.world_size // job.layout.pp), job.dtype != torch.float32
+        flops = sum(self.muon_flops[i] for stage in own for i in self._layers(job, stage))
+        flops *= 1 if narrow else FLOAT32_SLOWDOWN
+        seconds: Any = Counter(compute=flops / len(ranks) / self.gpu.tflops / 1e12)
+        for n, _, copies in self._shards(job, own):
+            size = n * job.dtype.itemsize
+            seconds.update(traffic("all_to_all", 2 * size / len(copies), ranks, self.gpu))
+            seconds.update(traffic("all_gather", size * (not job.layout.zero), copies, self.gpu))
+        return seconds
 
-def static_bytes(job: Job, copies: int) -> float:
-    """For each element of a weight that `copies` ranks hold: it, its gradient and the optimizer."""
-    weight = job.dtype.itemsize
+
+def static_bytes(job: Job, trained: float, frozen: float, copies: int) -> float:
+    """At least, for `trained` elements and `frozen` bytes that `copies` ranks share or repeat."""
+    weight, state = job.dtype.itemsize, 4 if job.optimizer == "muon" else 8
     if job.layout.zero == 3:
-        return 16 / copies
-    return weight + 2 * job.fp8 + 4 + (8 + 4 * (weight < 4)) / (copies if job.layout.zero else 1)
+        return (frozen + trained * (8 + state)) / copies
+    sliced = (state + 4 * (weight < 4)) / (copies if job.layout.zero else 1)
+    return frozen + trained * (weight + 2 * (job.fp8 and not job.lora) + 4 + sliced)
 
 
 def _times(count: int, seconds: Any) -> dict[str, float]:

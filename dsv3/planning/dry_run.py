@@ -14,10 +14,13 @@ from torch import Tensor
 from dsv3.backends import AUTO_ON_GPU
 from dsv3.checkpoint.hf.fp8_models import build_with, usual_types
 from dsv3.config import Config
+from dsv3.config.lora import Lora
 from dsv3.model.context import Stage
 from dsv3.model.moe import MoE
 from dsv3.model.router import Routing
 from dsv3.model.transformer import DeepseekV3
+from dsv3.optim.master import Master
+from dsv3.optim.muon import Muon
 from dsv3.parallel.build import build
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.pipeline.schedules import SPLIT_BACKWARD
@@ -42,6 +45,9 @@ class Job:
     counts: tuple[int, ...] | None = None  # A micro-batch's tokens for each expert; None is even.
     fp8: bool = False
     cudnn: bool = False  # Whether long rows' attention is cuDNN's, as under `auto`.
+    lora: Lora | None = None
+    optimizer: str = "adamw"
+    qk_clip: float | None = None
 
     def __post_init__(self) -> None:
         if self.backend == "auto":
@@ -81,7 +87,7 @@ def fake_rank(
     job: Job, rank: int, generating: bool = False
 ) -> Iterator[tuple[DeepseekV3, MetaMode]]:
     with fake_world(rank, job.world_size, job.device):
-        held = job.fp8 and generating
+        held = job.fp8 and (generating or job.lora)
         make: Any = partial(build_with, types=usual_types(job.config)) if held else build
         model = make(
             job.config,
@@ -89,6 +95,7 @@ def fake_rank(
             device="meta",
             dtype=job.dtype,
             backend=job.traced_backend,
+            lora=job.lora,
         )
         with MetaMode() as world:
             yield model, world
@@ -126,7 +133,7 @@ class DryRun(Trainer):
     """
 
     def __init__(self, model: DeepseekV3, job: Job) -> None:
-        super().__init__(model, dtype=job.dtype, fp8=job.fp8)
+        super().__init__(model, job.optimizer, dtype=job.dtype, fp8=job.fp8, qk_clip=job.qk_clip)
         self._copies.make()  # They last through the step, so they count with the weights.
         self.copies = self._copies.made
 
@@ -136,17 +143,31 @@ class DryRun(Trainer):
         announce: Callable[[str, Stage | None], None],
         rounds: int = 1,
         split: bool = False,
+        orthogonalize: bool = True,
     ) -> None:
         """Run the step's last `rounds` micro-batches. `split` holds back the weight gradients."""
-        self.announce, self.rounds = announce, rounds
+        self.announce, self.rounds, self.orthogonalize = announce, rounds, orthogonalize
         self.split = split or (job.layout.pp > 1 and job.layout.schedule in SPLIT_BACKWARD)
         announce("start", None)
         self.micro_batch_size = job.micro_batch_size
         tokens = self.tokens((job.micro_batches * job.micro_batch_size, job.seq_len + 1))
         self.forward_backward(tokens)
-        self.masters = self._masters.all
         self.gradients = [master.values.grad for master in self.masters]
         self.step()
+
+    @property
+    def masters(self) -> list[Master]:
+        return self._masters.all
+
+    def blank_gradients(self) -> None:
+        with self._masters.collecting():
+            pass
+
+    @torch.no_grad()
+    def run_muon(self) -> None:
+        """Its collectives and scratch memory. The gradients stand in for the momentum."""
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.add_updates(lambda master: master.gradient, lr=0.0, momentum=1.0)
 
     def _fp8_weights(self, anew: bool) -> AbstractContextManager:
         return super()._fp8_weights(anew=False)
@@ -160,7 +181,11 @@ class DryRun(Trainer):
         self.announce("finish", None)
 
     def _step_optimizer(self) -> None:
-        self._masters.publish()  # The optimizer itself works in place, and without other ranks.
+        """All else that an optimizer does is done in place, and without other ranks."""
+        if self.orthogonalize:
+            self.run_muon()
+        self._clip_heads()
+        self._masters.publish()
 
     def tokens(self, shape: tuple[int, int]) -> Tensor:
         if self._device.type == "meta":

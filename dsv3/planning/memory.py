@@ -15,11 +15,15 @@ import torch
 
 from dsv3.checkpoint.hf.names import layer_of
 from dsv3.config import Config
+from dsv3.errors import UsageError
+from dsv3.files import brief
 from dsv3.generation.cache import cache_shape
 from dsv3.model.context import Stage
 from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
+from dsv3.optim.adamw import MOMENTS
 from dsv3.optim.master import Master
+from dsv3.optim.muon import MOMENTUM, Muon, flops_of
 from dsv3.parallel.pipeline.stages import plan_stages
 from dsv3.planning.dry_run import DryRun, Job, fake_rank, steered
 from dsv3.planning.memory_tracker import ACTIVATIONS, TEMPORARY, MemoryTracker, Part, Span, in_turn
@@ -35,6 +39,7 @@ class Observed(NamedTuple):
     static: Counter[tuple[int, str, str]]  # By layer, one of STATIC, and "dense" or "expert".
     parts: list[Part]
     hidden: int  # The bytes that pass from one stage to the next.
+    muon_flops: Counter[int]  # By layer, to orthogonalise the whole of this rank's matrices.
 
 
 def meta_model(config: Config) -> DeepseekV3:
@@ -63,11 +68,13 @@ def estimate(
     job: Job, stages: list[Stage] | None = None, only: int | None = None
 ) -> Iterator[dict[str, Any]]:
     """For each pipeline rank, or `only` that one, the bytes on the fullest of its ranks."""
+    require_like_layers(job)
     stages = stages or plan_stages(meta_model(job.config), job.layout)
     short, repeats = shortened(job, stages)
     short_stages = plan_stages(meta_model(short.config), short.layout)
     rounds = min(job.micro_batches, 2 if job.layout.zero == 3 else 1)  # Its first makes gradients.
     seen: dict[Any, tuple[list[Stage], Observed]] = {}
+    updates: dict[Any, int] = {}
     for index in range(job.layout.pp) if only is None else [only]:
         own = [stage for stage in short_stages if stage.rank == index]
         rank = index * job.world_size // job.layout.pp + _fullest(job)
@@ -80,8 +87,30 @@ def estimate(
         times = {i: repeats[j] for a, b in pairs for i, j in zip(a.layers, b.layers, strict=True)}
         layers = [layer for stage in stages if stage.rank == index for layer in stage.layers]
         numbers = {b.number: a.number for a, b in pairs}
+        if (held := (likeness, *times.values())) not in updates:
+            updates[held] = _muon_scratch(job, rank) if job.optimizer == "muon" else 0
         row = {"stage": index, "rank": rank, "layers": layers}
-        yield row | _compose(job, own, observed, times, numbers)
+        yield row | _compose(job, own, observed, times, numbers, updates[held])
+
+
+def require_like_layers(job: Job) -> None:
+    for target in (job.lora and job.lora.targets) or ():
+        if any(level.isdigit() for level in target.split(".")):
+            raise UsageError(
+                f"LoRA's target {brief(target)} is in one layer only, and this estimate takes "
+                "layers to be alike. For an upper bound, give the name without the layer."
+            )
+
+
+def _muon_scratch(job: Job, rank: int) -> int:
+    """Muon deals out all of a stage's matrices together, so no layer can stand for another."""
+    with fake_rank(job, rank) as (model, _):
+        trainer, tracker = DryRun(model, job), MemoryTracker(model)
+        trainer.blank_gradients()
+        tracker.announce("finish", None)
+        with tracker.keeping():
+            trainer.run_muon()
+    return tracker.segment.span().peak
 
 
 def shortened(job: Job, stages: Sequence[Stage]) -> tuple[Job, list[int]]:
@@ -110,34 +139,48 @@ def observe(
     with fake_rank(job, rank) as (model, world):
         trainer, tracker = DryRun(model, job), make(model)
         with steered(model, routes, world), tracker.keeping():
-            trainer.run_step(job, tracker.announce, **options)
+            trainer.run_step(job, tracker.announce, orthogonalize=False, **options)
             tracker.set_apart(trainer.gradients)
-        static = _static(model, trainer.masters, trainer.gradients, trainer.copies)
+        static, flops = _static(model, trainer), Counter[int]()
+        for master in (m for m in trainer.masters if _moments(trainer, m) == (MOMENTUM,)):
+            flops[_place(master.name, job.config)] += flops_of(master.parameter.shape)
     tokens = job.micro_batch_size * job.seq_len // job.layout.cp
     tokens //= tracker.parallel.sequence_axis.size
-    return Observed(static, tracker.parts, tokens * job.config.hidden_size * job.dtype.itemsize)
+    hidden = tokens * job.config.hidden_size * job.dtype.itemsize
+    return Observed(static, tracker.parts, hidden, flops)
 
 
-def _static(
-    model: DeepseekV3, masters: list[Master], gradients: list[Any], fp8_copies: dict[str, Any]
-) -> Counter:
+def _place(name: str, config: Config) -> int:
+    """A weight's layer, as a `Segment` numbers them."""
+    layer, tail = layer_of(name), config.num_hidden_layers
+    return (-1 if "embed_tokens" in name else tail) if layer is None else min(layer, tail)
+
+
+def _moments(trainer: DryRun, master: Master) -> tuple[str, ...]:
+    return trainer.optimizer.moments(master) if isinstance(trainer.optimizer, Muon) else MOMENTS
+
+
+def _static(model: DeepseekV3, trainer: DryRun) -> Counter:
     static: Counter[tuple[int, str, str]] = Counter()
-    tail, roles, counted = model.config.num_hidden_layers, roles_of(model), set()
+    roles, counted = roles_of(model), set()
 
     def add(name: str, what: str, size: int) -> None:
-        layer = layer_of(name)
-        layer = (-1 if "embed_tokens" in name else tail) if layer is None else min(layer, tail)
-        static[layer, what, "expert" if roles[name].expert else "dense"] += size
+        static[_place(name, model.config), what, "expert" if roles[name].expert else "dense"] += (
+            size
+        )
 
     held = [(name, "parameters", buffer) for name, buffer in model.named_buffers()]
-    for prefix, copies in fp8_copies.items():
+    frozen = ((name, p) for name, p in model.named_parameters() if not p.requires_grad)
+    held += [(name, "parameters", local(p)) for name, p in frozen]
+    for prefix, copies in trainer.copies.items():
         name, _ = next(model.get_submodule(prefix).named_parameters(prefix))
         held += [(name, "parameters", tensor) for tensor in tensors_in(copies)]
-    for master, gradient in zip(masters, gradients, strict=True):
+    for master, gradient in zip(trainer.masters, trainer.gradients, strict=True):
         tensors = local(master.parameter), gradient, master.values
         held += [(master.name, *pair) for pair in zip(STATIC, tensors, strict=False)]
-        if size := master.values.nbytes:  # AdamW's two moments, and its count of steps.
-            add(master.name, "optimizer_state", 2 * size + 4)
+        if size := master.values.nbytes:  # AdamW also counts its steps.
+            moments = _moments(trainer, master)
+            add(master.name, "optimizer_state", len(moments) * size + 4 * (moments == MOMENTS))
     for name, what, tensor in held:  # Many share a buffer, and a master may be the weight itself.
         if (storage := tensor.untyped_storage()) not in counted:
             counted.add(storage)
@@ -146,7 +189,12 @@ def _static(
 
 
 def _compose(
-    job: Job, own: list[Stage], observed: Observed, times: dict[int, int], numbers: dict[int, int]
+    job: Job,
+    own: list[Stage],
+    observed: Observed,
+    times: dict[int, int],
+    numbers: dict[int, int],
+    muon_scratch: int,
 ) -> dict[str, Any]:
     static = {what: {"dense": 0, "expert": 0} for what in STATIC}
     for (layer, what, kind), size in observed.static.items():
@@ -156,7 +204,9 @@ def _compose(
     def span(kinds: tuple[str, ...] | None, name: str, stage: int | None, later: bool) -> Span:
         same = [p for p in observed.parts if p[:2] == (name, numbers.get(stage, stage))]  # type: ignore[arg-type]
         segments = same[-later].segments
-        return in_turn(x for s in segments for x in [s.span(kinds)] * times.get(s.layer, 1))
+        spans = [x for s in segments for x in [s.span(kinds)] * times.get(s.layer, 1)]
+        updating = name == "finish" and (kinds is None or "other" in kinds)
+        return in_turn([Span(0, muon_scratch * updating), *spans])
 
     def most(*kinds: str) -> int:
         return replay(job, own, cache(partial(span, kinds)), 0).peak

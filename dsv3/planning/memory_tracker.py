@@ -118,7 +118,8 @@ class MemoryTracker(Watcher):
     def _enter(self, layer: int, _: Any, args: tuple[Tensor, ...]) -> None:
         if running_node_number() is None:  # Otherwise backward is redoing the layer.
             self._cut(layer)
-            args[0].register_hook(lambda _: self._backward_through(layer - 1))
+            if args[0].requires_grad:  # Backward stops at the first layer that trains.
+                args[0].register_hook(lambda _: self._backward_through(layer - 1))
 
     def _backward_through(self, layer: int) -> None:
         self._cut(layer)

@@ -105,6 +105,9 @@ def attention_flops(op: Any, args: tuple, kwargs: dict[str, Any]) -> int:
     if name in ("dsv3::attention", "dsv3::attention_query_grad"):  # That one stands for backward.
         batch, queries, heads, width = args[0].shape
         keys, value, causal = args[3].shape[1], args[3].shape[3], True
+    elif name == "dsv3::max_logits":
+        batch, queries, heads, width = args[0].shape
+        keys, value, causal = args[1].shape[1], 0, True
     elif name.startswith("aten::_scaled_dot_product"):
         given = op_arguments(op, args, kwargs)
         (*_, queries, width), (keys, value) = given["query"].shape, given["value"].shape[-2:]

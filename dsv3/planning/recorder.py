@@ -77,6 +77,8 @@ class Recorder(Watcher):
         for product in products_of(op, args, result):
             if row := self._linear(product, self.sites.current()):
                 self.report.linears.append(row | {"op": name} | self.labels)
+            elif self.sites.current().phase == "step":
+                self.report.optimizer_flops += product.flops
             else:
                 self.report.attention_flops += product.flops
         self.report.attention_flops += attention_flops(op, args, kwargs)

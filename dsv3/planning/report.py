@@ -37,6 +37,7 @@ class Report:
     linears: list[Row] = field(default_factory=list)
     collectives: list[Row] = field(default_factory=list)
     attention_flops: int = 0  # Of the products that have no weight in them.
+    optimizer_flops: int = 0  # Muon's, on this rank.
 
     def only(self, wanted: Callable[[str], object]) -> Self:
         """The rows whose name or module is `wanted`."""
@@ -52,12 +53,12 @@ class Report:
             "linear_flops": _sums(self.linears, "pass", "flops"),
             "attention_flops": self.attention_flops,
             "collective_bytes": _sums(self.collectives, "mesh_dim", "bytes"),
-        }
+        } | ({"optimizer_flops": self.optimizer_flops} if self.optimizer_flops else {})
 
     def to_dict(self) -> Row:
         coordinate = {name: axis["index"] for name, axis in self.mesh.items()}
         document = {"rank": self.rank, "coordinate": coordinate} | vars(self)
-        del document["attention_flops"]
+        del document["attention_flops"], document["optimizer_flops"]
         return document | {"totals": self.totals()}
 
     def lines(self) -> list[str]:
@@ -106,6 +107,7 @@ class Report:
         parts.append(_table(["collectives of", "×", "op", "pass", "mesh dim", "bytes"], rows))
         totals = self.totals()
         flops = totals["linear_flops"] | {"attention": self.attention_flops}
+        flops["optimizer"] = self.optimizer_flops
         parts.append(
             f"FLOPs: {', '.join(f'{k} {v:.4g}' for k, v in flops.items() if v) or 'none'}\n"
             f"Bytes in collectives: "

@@ -123,7 +123,10 @@ class Search:
     def _mean_static(self, job: Job) -> float:
         layout, stage = job.layout, job.world_size // job.layout.pp
         parts = (self.dense, layout.tp), (self.routed, layout.ep * layout.expert_tp)
-        return sum(n / ways * static_bytes(job, stage // ways) for n, ways in parts) / layout.pp
+        # An adapter is too small to count here, and so is what an FP8 base keeps in a wider type.
+        each = (0, 1 if job.fp8 else job.dtype.itemsize) if job.lora else (1, 0)
+        sizes = (n / ways * static_bytes(job, *each, stage // ways) for n, ways in parts)
+        return sum(sizes) / layout.pp
 
     def _profile(self, job: Job) -> Profile:
         x = job.layout

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from dsv3.lora.modules import is_factor
 from dsv3.parallel.shards import offset_of
 from dsv3.torch_private import local
 
@@ -119,6 +120,9 @@ class Weights:
                 axis = mesh.mesh_dim_names[position] if mesh.mesh_dim_names else str(position)
                 if (dim := getattr(placement, "dim", None)) is not None:
                     splits.append(Split(axis, mesh.size(position), dim - p.ndim, p.shape[dim]))
+                elif self.parallel and is_factor(name) and name in self.parallel.summed_over_tp:
+                    # It stays whole beside a split weight, and each rank gives it other operands.
+                    splits.append(Split(axis, mesh.size(position), tokens="others"))
                 else:
                     splits.append(Split(axis, mesh.size(position), tokens="positions" * sp or None))
         return tuple(split for split in splits if split.ranks > 1)

@@ -3,20 +3,24 @@
 import hashlib
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dsv3.errors import NotFiniteError
+from dsv3.optim.master import Master
 from dsv3.parallel.mesh import Mesh
 from dsv3.parallel.shards import local_shards
 from dsv3.parallel.state import compute_dtype, parallel_of
 from dsv3.training.trainer import Trainer
 from dsv3.verification.diagnosis import examine
 from dsv3.verification.probe import Probe, worst
-from dsv3.verification.reference import Reference
+from dsv3.verification.reference import Reference, biases_of, numbers_of
+from dsv3.verification.update import trial_update
 
 
 class Limits(NamedTuple):
@@ -30,11 +34,13 @@ LIMITS = {torch.float32: Limits(1e-4, 1e-4, 5e-3), torch.bfloat16: Limits(2e-2, 
 FP8_LIMITS = Limits(2e-2, 0.15, 0.25)
 # In bfloat16, or on each `cp` rank's part of a gradient, many values round the other way.
 COARSE_FP8_LIMITS = Limits(5e-2, 0.35, 0.5)
+# An update is a small difference of weights, and beside bfloat16 Muon orthogonalises in that type.
+UPDATE_LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 
 
 @dataclass
 class Check:
-    kind: str  # weight, output, routing, number, gradient, bias or replicas
+    kind: str  # weight, output, routing, number, gradient, bias, replicas or update
     name: str
     error: float
     limit: float
@@ -54,7 +60,7 @@ def compare(trainer: Trainer, reference: Reference) -> list[Check]:
     if trainer.fp8:
         fine = compute_dtype(model) == torch.float32 and parallel.layout.cp == 1
         limits = FP8_LIMITS if fine else COARSE_FP8_LIMITS
-    checks = _masters(trainer, "weight", reference.weights, 1e-6)
+    checks = _masters(trainer, "weight", reference.weights, 1e-6, lambda m: m.values.detach())
     for number, step in enumerate(reference.steps, 1):
         probe, suffix = Probe(trainer, step), f" (step {number})" * (len(reference.steps) > 1)
         tokens = step.tokens.chunk(trainer.data_ranks)[trainer.data_rank]
@@ -63,17 +69,19 @@ def compare(trainer: Trainer, reference: Reference) -> list[Check]:
         # Later steps start from weights that differ by rounding, which Adam magnifies.
         if number == 1:
             checks += _forward(probe, limits)
-            checks += _masters(trainer, "gradient", reference.gradients, limits.tensor)
+            expected, gradient = reference.gradients, attrgetter("gradient")
+            checks += _masters(trainer, "gradient", expected, limits.tensor, gradient)
         numbers = {name: loss.item() for name, loss in losses.items()}
         try:
-            numbers["grad_norm"] = trainer.step()["grad_norm"]
+            numbers |= numbers_of(trainer.step())
         except NotFiniteError:
             numbers["grad_norm"] = torch.nan
         for name in numbers if number == 1 else ["loss"]:
-            value, expected = numbers[name], step.numbers[name]
-            error = abs(value - expected) / (abs(expected) or 1)
-            checks.append(Check("number", name + suffix, error, limits.number, "", value, expected))
-        own = [(b - step.biases[name]).abs().max().item() for name, b in model.named_buffers()]
+            value, wanted = numbers[name], step.numbers[name]
+            error = abs(value - wanted) / (abs(wanted) or 1)
+            limit = limits.tensor if name == "max_logit" else limits.number  # It is no mean.
+            checks.append(Check("number", name + suffix, error, limit, "", value, wanted))
+        own = [(b - step.biases[name]).abs().max().item() for name, b in biases_of(model).items()]
         error = worst(parallel.mesh.from_all(worst(own)))
         checks.append(Check("bias", "routing bias" + suffix, error, 0))
     held = {(p.name, p.offset, p.tensor.shape): p.tensor for p in local_shards(model)}
@@ -81,6 +89,12 @@ def compare(trainer: Trainer, reference: Reference) -> list[Check]:
     for name in unequal or ["all weights"]:
         fault = "its copies differ after the update" if unequal else ""
         checks.append(Check("replicas", name, float(bool(unequal)), 0, fault))
+    if reference.updates:
+        changes, limit = (
+            trial_update(trainer, reference.weights),
+            UPDATE_LIMITS[compute_dtype(model)],
+        )
+        checks += _masters(trainer, "update", reference.updates, limit, lambda m: changes[m.name])
     return checks
 
 
@@ -105,13 +119,19 @@ def _forward(probe: Probe, limits: Limits) -> list[Check]:
     return [*checks, Check("routing", "choice of experts", flipped, limits.flips)]
 
 
-def _masters(trainer: Trainer, kind: str, expected: dict[str, Tensor], limit: float) -> list[Check]:
-    """Compare the master weights, or their gradients."""
+def _masters(
+    trainer: Trainer,
+    kind: str,
+    expected: dict[str, Tensor],
+    limit: float,
+    read: Callable[[Master], Tensor],
+) -> list[Check]:
+    """Compare the master weights, their gradients or their updates."""
     parallel, boxes = parallel_of(trainer.model), {p.name: p for p in local_shards(trainer.model)}
     own, held = {}, {}
     for master in trainer._masters.all:
         name, whole = master.name, expected[master.name]
-        got = master.values.detach() if kind == "weight" else master.gradient
+        got = read(master)
         part = whole[boxes[name].box]
         if got.shape != part.shape:
             part = part.flatten()[master.start : master.start + len(got)]

@@ -62,17 +62,12 @@ class Probe:
         return (theirs, *out[1:]) if isinstance(out, tuple) else theirs
 
     def _replay(self, layer: int, router: Router, args: Any, own: Routing) -> Routing:
-        config, recorded = router.config, self.step.routing[layer]
+        recorded = self.step.routing[layer]
         number, _ = self._nearest(own.logits.detach(), recorded.logits)
         experts = self._micro_batches(recorded.experts, len(own.experts))[number]
         flipped = (own.experts.sort().values != experts.sort().values).any(-1, keepdim=True)
         self.flips[layer, number] = int(flipped.sum()), flipped.numel()
-        sigmoid = config.scoring_func == "sigmoid"
-        scores = own.logits.sigmoid() if sigmoid else own.logits.softmax(-1)
-        weights = scores.gather(-1, experts)
-        if config.norm_topk_prob:
-            weights = weights / weights.sum(-1, keepdim=True)
-        weights = (config.routed_scaling_factor * weights).where(flipped, own.weights)
+        weights = router.replay(own, experts).weights.where(flipped, own.weights)
         return Routing(own.logits, weights, experts.where(flipped, own.experts))
 
 

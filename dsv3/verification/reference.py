@@ -6,10 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dsv3.lora.attach import lora_of
 from dsv3.model.attention import Attention
 from dsv3.model.router import Routing
 from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.shards import SCALE
 from dsv3.training.trainer import Trainer
+from dsv3.verification.update import trial_update
 
 LR = 1e-3
 
@@ -28,12 +31,20 @@ class Reference:
     weights: dict[str, Tensor]  # Before the first step.
     gradients: dict[str, Tensor]  # Of the first step, in the order that forward uses the weights.
     steps: list[Step]
+    updates: dict[str, Tensor] = field(default_factory=dict)  # Of `trial_update`, if asked for.
 
 
-def record(model: DeepseekV3, batches: list[Tensor], fp8: bool = False) -> Reference:
+def record(
+    model: DeepseekV3,
+    batches: list[Tensor],
+    fp8: bool = False,
+    optimizer: str = "adamw",
+    qk_clip: float | None = None,
+) -> Reference:
     names = {id(p): name for name, p in model.named_parameters()}
     weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    reference, trainer = Reference(weights, {}, []), Trainer(model, lr=LR, fp8=fp8)
+    reference = Reference(weights, {}, [])
+    trainer = Trainer(model, optimizer, lr=LR, fp8=fp8, qk_clip=qk_clip)
     used: list[nn.Parameter] = []
 
     def note_use(module: nn.Module, _: Any) -> None:
@@ -58,9 +69,21 @@ def record(model: DeepseekV3, batches: list[Tensor], fp8: bool = False) -> Refer
         if not reference.gradients:
             unique = {names[id(p)]: p.grad for p in used}
             reference.gradients = {n: g.clone() for n, g in unique.items() if g is not None}
-        step.numbers["grad_norm"] = trainer.step()["grad_norm"]
-        step.biases = {name: bias.clone() for name, bias in model.named_buffers()}
+        step.numbers |= numbers_of(trainer.step())
+        step.biases = {name: bias.clone() for name, bias in biases_of(model).items()}
+    if optimizer != "adamw" or qk_clip or lora_of(model):
+        reference.updates = trial_update(trainer, weights)
     return reference
+
+
+def numbers_of(stats: dict[str, Any]) -> dict[str, float]:
+    """From what `Trainer.step` returns."""
+    clipped = {"max_logit": stats["max_logits"].max().item()} if "max_logits" in stats else {}
+    return {"grad_norm": stats["grad_norm"], **clipped}
+
+
+def biases_of(model: DeepseekV3) -> dict[str, Tensor]:
+    return {name: bias for name, bias in model.named_buffers() if not name.endswith(SCALE)}
 
 
 def watched(model: DeepseekV3) -> dict[str, nn.Module]:

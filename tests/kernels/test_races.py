@@ -70,7 +70,8 @@ def pointwise():
 
 def attention():
     first_keys = documents([[70, 1, 99], [150, 20]])[:, -140:]
-    return gradients(ops, problem(2, 140, 170, 2, TINY, BF16), first_keys)
+    inputs = problem(2, 140, 170, 2, TINY, BF16)
+    return [*gradients(ops, inputs, first_keys), ops.max_logits(*inputs[:3], None, first_keys)]
 
 
 def decoding():

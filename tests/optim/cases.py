@@ -78,6 +78,8 @@ class MuonAndAdamW(torch.optim.Optimizer):
 def optimizer_for(kind, model):
     if kind == "default":
         return None
+    if kind == "muon":
+        return kind
     if kind == "Muon":
         return torch.optim.Muon([p for p in model.parameters() if p.ndim == 2], lr=0.02)
     classes = vars(torch.optim) | globals()

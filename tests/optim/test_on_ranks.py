@@ -28,6 +28,7 @@ QUICK = [
     "default bfloat16 zero1 zero3 pp zero1",
     "Muon float32 tp zero3 ep zero1",
     "Muon bfloat16 one sp",
+    "muon float32 zero1 tp zero3 zero1",
     "OwnOptimizer float32 zero1",
     "AssignsData float32 zero1",
 ]
@@ -37,6 +38,7 @@ WIDE = [f"{kind} float32 zero1 zero3 tp zero1" for kind in f"{TORCH} {OWN}".spli
 FOUR_RANKS = [
     "default bfloat16 tp-ep sp-ep-zero1 tp-zero3 pp-zero1 ep-zero3 one",
     "Muon bfloat16 tp-ep sp-ep-zero1 tp-zero3 pp-zero1 ep-zero3 one",
+    "muon float32 tp-ep sp-ep-zero1 tp-zero3 pp-zero1 ep-zero3 one",
     "Adafactor float32 tp-zero3 ep-zero3",
 ]
 

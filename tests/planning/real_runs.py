@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import dsv3
+from dsv3.checkpoint.hf.fp8_models import fresh_model
 from dsv3.cli.main import parse
 from dsv3.parallel.build import build
 from dsv3.parallel.parallelize import fill_fresh
@@ -41,6 +42,11 @@ MEMORY_RUNS = [
     "--pp 2 --schedule gpipe --zero 3 --micro-batch-size 1",
     "--pp 2 --tp 2 --schedule interleaved --dtype bfloat16 --micro-batch-size 2",
     "--pp 2 --ep 2 --schedule zero-bubble --zero 1 --micro-batch-size 1",
+    "--tp 2 --zero 1 --optimizer muon --qk-clip 100 --recompute full",
+    "--pp 2 --zero 3 --optimizer muon --dtype bfloat16",
+    "--ep 4 --lora-rank 8 --lora-targets o_proj,experts --dtype bfloat16",
+    "--pp 2 --zero 3 --lora-rank 8 --optimizer muon",
+    "--tp 2 --ep 2 --zero 1 --lora-rank 8 --fp8",
 ]
 
 
@@ -51,13 +57,17 @@ def job_of(flags):
 
 
 def real_model(job):
-    model = build(job.config, layout=job.layout, dtype=job.dtype, backend=job.backend)
+    options = {"layout": job.layout, "dtype": job.dtype, "backend": job.backend, "lora": job.lora}
+    if job.lora and job.fp8:
+        return fresh_model(job.config, **options)
+    model = build(job.config, **options)
     fill_fresh(model)
     return model
 
 
 def real_trainer(job):
-    trainer = dsv3.Trainer(real_model(job), micro_batch_size=job.micro_batch_size, fp8=job.fp8)
+    options = {"micro_batch_size": job.micro_batch_size, "fp8": job.fp8, "qk_clip": job.qk_clip}
+    trainer = dsv3.Trainer(real_model(job), job.optimizer, **options)
     shape = job.batch_size // trainer.data_ranks, job.seq_len + 1
     generator = torch.Generator().manual_seed(trainer.data_rank)
     return trainer, torch.randint(job.config.vocab_size, shape, generator=generator)

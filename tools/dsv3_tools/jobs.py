@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from dsv3.cli import flags
 from dsv3.config import Config
 from dsv3.errors import UsageError
+from dsv3.files import printable
 from dsv3.parallel.layout import Layout
 from dsv3.planning.gpus import GIB, GPUS, Gpu
 
@@ -35,6 +36,8 @@ def add_job_flags(parser: ArgumentParser, counts: bool = True) -> None:
     flags.add_model_flags(parser)
     flags.add_batch_flags(parser)
     flags.add_layout_flags(parser)
+    flags.add_lora_flags(parser)
+    flags.add_optimizer_flags(parser)
     device = parser.flags["--device"]  # type: ignore[attr-defined]
     device.help = "the device to plan for (default: cuda, even on a machine without one)"
     parser.add_argument(
@@ -116,7 +119,19 @@ def make_job(args: Namespace, config: Config, layout: Layout, batch: flags.Batch
         )
     device = args.device or "cuda"
     dtype = getattr(torch, args.dtype or ("bfloat16" if device == "cuda" else "float32"))
-    return Job(config, layout, *batch, device, dtype, args.backend, fp8=args.fp8)
+    job = Job(config, layout, *batch, device, dtype, args.backend, fp8=args.fp8)
+    return replace(job, lora=flags.lora_from(args), optimizer=args.optimizer, qk_clip=args.qk_clip)
+
+
+def recipe_flags(job: "Job") -> list[str]:
+    """The flags for LoRA and the optimizer."""
+    words, lora = [], job.lora
+    if lora:
+        words += ["--lora-rank", str(lora.rank)]
+        words += ["--lora-alpha", str(lora.alpha).removesuffix(".0")] * (lora.alpha != lora.rank)
+        words += ["--lora-targets", ",".join(lora.targets)] if lora.targets else []
+    words += ["--optimizer", job.optimizer] * (job.optimizer != "adamw")
+    return words + ["--qk-clip", str(job.qk_clip).removesuffix(".0")] * (job.qk_clip is not None)
 
 
 def layout_flags(layout: Layout) -> list[str]:
@@ -145,10 +160,11 @@ def headline(job: "Job", generating: bool = False) -> str:
         length = 1 if generating else job.seq_len  # Prefill is never cuDNN's.
         rows = job.config, length, job.layout.cp, job.dtype, torch.device("meta")
         choice = f" (attention by {attention_kernel(get_backend(job.traced_backend), *rows)})"
+    recipe = printable(" ".join(recipe_flags(job)))
     return (
         "backend {backend}{0}, {dtype}{1} on {device}, micro-batches of {micro_batch_size} × "
         "{seq_len} tokens".format(choice, " with FP8" * job.fp8, **describe(job))
-    )
+    ) + (recipe and f", with {recipe}")
 
 
 def gib(size: float) -> str:

@@ -44,8 +44,10 @@ def run(args: Namespace) -> int:
     batch = flags.Batch(args.batch_size or SEQUENCES * ranks, 1, seq_len)
     fixed = {f.name: x for f in fields(Layout) if (x := getattr(args, f.name, None)) is not None}
     from dsv3.planning import search
+    from dsv3.planning.memory import require_like_layers
 
     like = jobs.make_job(args, config, Layout(), batch)
+    require_like_layers(like)
     layouts = search.layouts(config, ranks, seq_len, gpu, fixed)
     candidates = [job for x in layouts for job in search.jobs(like, x, args.micro_batch_size)]
     if not candidates:
@@ -79,7 +81,7 @@ def run(args: Namespace) -> int:
 
 def _row(args: Namespace, found: "Found", gpu: Gpu) -> dict[str, Any]:
     job, step = found.job, sum(found.seconds.values())
-    words = [*jobs.layout_flags(job.layout), *["--fp8"] * job.fp8]
+    words = [*jobs.layout_flags(job.layout), *["--fp8"] * job.fp8, *jobs.recipe_flags(job)]
     words += ["--micro-batch-size", str(job.micro_batch_size)]
     words += ["--batch-size", str(job.batch_size), "--seq-len", str(job.seq_len)]
     given = ["--model", args.model, *(word for x in args.set for word in ("--set", x))]
