@@ -1,17 +1,22 @@
-"""Cuts tokens into sequences and batches. Their order follows from the seed and the position."""
+"""From a path to the rows for training and for validation."""
 
-import hashlib
 import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from dsv3.data.chat_template import ChatTemplate
 from dsv3.data.corpus import default_text
+from dsv3.data.packing import piece_rows
+from dsv3.data.rows import Examples, ReadyMade, Sequences, Windows
+from dsv3.data.rows import shuffled as shuffled
 from dsv3.data.token_cache import Tokens, tokenise
 from dsv3.data.token_files import AS_STREAM, id_range, is_token_file, open_token_file, rows_shape
 from dsv3.data.tokenizer import Tokenizer
+from dsv3.data.turns import NOTES
 from dsv3.errors import UsageError
 from dsv3.files import file_error, path_suggestion, printable, user_path
 
@@ -19,131 +24,10 @@ HELD_OUT_ONE_IN = 20
 MAX_HELD_OUT = 1024
 LONG_ROW = 1025  # Ready-made rows that are longer than this, and than their number, get a warning.
 
-Row = tuple[np.ndarray, int]  # At most seq_len + 1 ids, and how many at the start are not scored.
-
-
-class Windows:
-    """Rows cut from a stream of tokens. The last token of a row is the first of the next."""
-
-    def __init__(self, stream: np.ndarray, seq_len: int) -> None:
-        self.stream, self.seq_len = stream, seq_len
-
-    def __len__(self) -> int:
-        # What is left after the last whole window is dropped, unless it is all there is.
-        return max((len(self.stream) - 1) // self.seq_len, int(len(self.stream) > 1))
-
-    def __getitem__(self, index: int) -> Row:
-        return self.stream[index * self.seq_len : (index + 1) * self.seq_len + 1], 0
-
-
-class ReadyMade:
-    """The rows of a 2-D array of token ids, as they are."""
-
-    def __init__(self, rows: np.ndarray) -> None:
-        self.rows = rows
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> Row:
-        return self.rows[index], 0
-
-
-class Examples:
-    """A row for each prompt with its completion. A long completion goes on in further rows."""
-
-    BLOCK = 1024  # Rows are counted by blocks of examples, so that the index stays small.
-
-    def __init__(self, ids: np.ndarray, bounds: np.ndarray, seq_len: int) -> None:
-        self.ids, self.bounds, self.seq_len = ids, bounds, seq_len
-        self.cut_prompts = 0
-        totals = [0]
-        for start in range(0, len(bounds), self.BLOCK):
-            first, rows = self._rows(bounds[start : start + self.BLOCK])
-            self.cut_prompts += int((first > bounds[start : start + self.BLOCK, 0]).sum())
-            totals.append(totals[-1] + int(rows.sum()))
-        self.rows_before = np.array(totals)
-
-    def __len__(self) -> int:
-        return int(self.rows_before[-1])
-
-    def __getitem__(self, index: int) -> Row:
-        block = int(np.searchsorted(self.rows_before, index, side="right")) - 1
-        bounds = self.bounds[block * self.BLOCK : (block + 1) * self.BLOCK]
-        first, rows = self._rows(bounds)
-        ends = self.rows_before[block] + rows.cumsum()
-        example = int(np.searchsorted(ends, index, side="right"))
-        start = first[example] + (index - ends[example] + rows[example]) * self.seq_len
-        _, completion, end = bounds[example]
-        return self.ids[start : min(start + self.seq_len + 1, end)], max(completion - start, 0)
-
-    def _rows(self, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where each example's first row starts, and how many rows it has."""
-        start, completion, end = np.asarray(bounds).T
-        # A prompt loses its beginning to make the example fit, but keeps at least half a row.
-        latest = np.minimum(end - self.seq_len - 1, completion - max(self.seq_len // 2, 1))
-        first = np.maximum(start, latest)
-        return first, np.where(end > completion, -((first + 1 - end) // self.seq_len), 0)
-
-
-class Sequences:
-    """Rows of `seq_len + 1` tokens: all but the last are inputs, all but the first targets."""
-
-    def __init__(self, seq_len: int, *parts: Windows | ReadyMade | Examples) -> None:
-        self.seq_len, self.parts = seq_len, parts
-
-    def __len__(self) -> int:
-        return sum(len(part) for part in self.parts)
-
-    def batch(self, start: int, count: int, seed: int | None) -> tuple[Tensor, Tensor]:
-        """Returns the tokens and the loss mask, both [count, seq_len + 1] on the CPU.
-
-        They are the sequences from position `start` on, in an endless order that holds every
-        sequence once an epoch. `seed` shuffles each epoch; None keeps the order of the files.
-        """
-        tokens = np.zeros((count, self.seq_len + 1), np.int64)
-        scored = np.zeros((count, self.seq_len + 1), np.bool_)
-        size = len(self)
-        for row in range(count):
-            epoch, index = divmod(start + row, size)
-            if seed is not None:
-                index = shuffled(index, size, f"{seed} {epoch}")
-            ids, unscored = self._row(index)
-            tokens[row, : len(ids)] = ids
-            scored[row, unscored : len(ids)] = True
-        return torch.from_numpy(tokens), torch.from_numpy(scored)
-
-    def positions(self, start: int, count: int, seed: int | None) -> Tensor | None:
-        return None
-
-    def _row(self, index: int) -> Row:
-        for part in self.parts:
-            if index < len(part):
-                return part[index]
-            index -= len(part)
-        raise IndexError(index)
-
-
-def shuffled(index: int, size: int, key: str) -> int:
-    """Element `index` of the permutation of `range(size)` that `key` names, without a table.
-
-    A Feistel network permutes numbers of 2 × `bits` bits. Applying it until the result is below
-    `size` narrows that to a permutation of `range(size)`.
-    """
-    bits = max(2, (size.bit_length() + 1) // 2)
-    while True:
-        left, right = divmod(index, 1 << bits)
-        for turn in range(6):
-            noise = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
-            left, right = right, (left + int.from_bytes(noise)) % (1 << bits)
-        index = left << bits | right
-        if index < size:
-            return index
-
 
 def ready_made_length(path: Path | None) -> int | None:
     """The sequence length of a 2-D .npy file, or None for data that can be cut to any length."""
-    if path is None or not (shape := rows_shape(path := _existing(path))):
+    if path is None or not (shape := rows_shape(path := existing(path))):
         return None
     rows, width = shape
     if rows == 1 or width == 2 or width > max(rows, LONG_ROW):
@@ -162,14 +46,17 @@ def load_data(
     *,
     seq_len: int,
     vocab_size: int,
+    template: ChatTemplate | None = None,
+    pack: bool = False,
 ) -> tuple[Sequences, Sequences | None]:
     """The training and validation sequences. Without `eval_data`, the text's end is held out."""
     if seq_len < 1:
         raise UsageError(f"--seq-len must be at least 1, not {seq_len}.")
-    data, eval_data = (None if path is None else _existing(path) for path in (data, eval_data))
-    train, held_out = _load(data, tokenizer, seq_len, vocab_size, hold_out=eval_data is None)
+    data, eval_data = (None if path is None else existing(path) for path in (data, eval_data))
+    loader = Loader(tokenizer, seq_len, vocab_size, template, pack)
+    train, held_out = loader.load(data, hold_out=eval_data is None)
     if eval_data is not None:
-        held_out, _ = _load(eval_data, tokenizer, seq_len, vocab_size, hold_out=False)
+        held_out, _ = replace(loader, pack=pack and not is_token_file(eval_data)).load(eval_data)
     first = train.parts[0]
     if isinstance(first, Windows) and len(train) == len(first) and len(first.stream) <= seq_len:
         raise file_error(
@@ -180,7 +67,7 @@ def load_data(
     return train, held_out or None
 
 
-def _existing(path: Path) -> Path:
+def existing(path: Path) -> Path:
     path = user_path(path)
     try:
         path.stat()
@@ -191,56 +78,107 @@ def _existing(path: Path) -> Path:
     return path
 
 
-def _load(
-    path: Path | None, tokenizer: Tokenizer, seq_len: int, vocab_size: int, hold_out: bool
-) -> tuple[Sequences, Sequences]:
-    if path is not None and is_token_file(path):
-        return Sequences(seq_len, _token_rows(path, seq_len, vocab_size)), Sequences(seq_len)
-    source = path or "The default text"
-    stream, ids, bounds, largest = tokenise(path, tokenizer) if path else _default_tokens(tokenizer)
-    if largest >= vocab_size:
-        raise file_error(
-            source,
-            f"the tokenizer ({tokenizer.name}) gives token id {largest}, but the model's "
-            f"vocab_size is {vocab_size}. Use the model's own tokenizer or, for fresh weights, "
-            f"--set vocab_size={tokenizer.vocab_size}.",
-        )
-    windows, cut, kept = len(Windows(stream, seq_len)), len(stream), len(bounds)
-    if hold_out:
-        kept -= min(kept // HELD_OUT_ONE_IN, MAX_HELD_OUT)
-    if hold_out and windows > 1:
-        cut = (windows - min(max(windows // HELD_OUT_ONE_IN, 1), MAX_HELD_OUT)) * seq_len
-    examples, tail = Examples(ids, bounds[:kept], seq_len), Examples(ids, bounds[kept:], seq_len)
-    if cut_prompts := examples.cut_prompts + tail.cut_prompts:
-        message = (
-            f"{source}: {cut_prompts:,} of {len(bounds):,} prompts lose their beginning, to fit "
-            f"in {seq_len} tokens. A larger --seq-len keeps them whole."
-        )
-        warnings.warn(printable(message), stacklevel=3)
-    sequences = Sequences(seq_len, Windows(stream[: cut + 1], seq_len), examples)
-    if not sequences:
-        raise file_error(source, "there is no text in it to predict.")
-    return sequences, Sequences(seq_len, Windows(stream[cut:], seq_len), tail)
+@dataclass(frozen=True)
+class Loader:
+    tokenizer: Tokenizer
+    seq_len: int
+    vocab_size: int
+    template: ChatTemplate | None = None
+    pack: bool = False
+    tail: bool = False  # Whether a stream's last tokens get a row, though they don't fill it.
 
-
-def _default_tokens(tokenizer: Tokenizer) -> Tokens:
-    stream = np.array(tokenizer.encode(default_text()))
-    return Tokens(stream, stream[:0], np.empty((0, 3), np.int64), int(stream.max()))
-
-
-def _token_rows(path: Path, seq_len: int, vocab_size: int) -> Windows | ReadyMade:
-    ids = open_token_file(path)
-    if ids.ndim == 2 and ids.shape[1] != seq_len + 1:
-        raise file_error(
-            path,
-            f"its shape is {list(ids.shape)}, so its rows are sequences for --seq-len "
-            f"{ids.shape[1] - 1}, not {seq_len}. Use that length. {AS_STREAM}",
+    def load(self, path: Path | None, hold_out: bool = False) -> tuple[Sequences, Sequences]:
+        """The rows of `path`, and those of its end that are held out."""
+        if path is not None and is_token_file(path):
+            return self._token_rows(path), Sequences(self.seq_len)
+        source = path or "The default text"
+        tokens = tokenise(path, self.tokenizer, self.template) if path else self._default_tokens()
+        if (largest := tokens.summary["largest"]) >= self.vocab_size:
+            raise file_error(
+                source,
+                f"the tokenizer ({self.tokenizer.name}) gives token id {largest}, but the model's "
+                f"vocab_size is {self.vocab_size}. Use the model's own tokenizer or, for fresh "
+                f"weights, --set vocab_size={self.tokenizer.vocab_size}.",
+            )
+        sizes = len(tokens.documents), len(tokens.bounds), tokens.summary["conversations"]
+        kept = [size - hold_out * min(size // HELD_OUT_ONE_IN, MAX_HELD_OUT) for size in sizes]
+        parts: list[Any] = []  # Pairs of a part and its held-out end.
+        if not (self.pack and path):
+            bounds = tokens.bounds[: kept[1]], tokens.bounds[kept[1] :]
+            parts.append(self._windows(tokens.stream, hold_out))
+            parts.append([Examples(tokens.examples, some, self.seq_len) for some in bounds])
+        if path and (self.pack or len(tokens.chats)):
+            parts.append(piece_rows(path, tokens, kept, self.seq_len, self.pack))
+        arrays = tokens.stream, tokens.examples, tokens.bounds, tokens.chats, tokens.scored
+        rows, held_out = (
+            Sequences(self.seq_len, *own, packed=self.pack, arrays=arrays)
+            for own in zip(*parts, strict=True)
         )
-    low, high = id_range(path, ids)
-    if low < 0 or high >= vocab_size:
-        raise file_error(
-            path,
-            f"it holds token id {low if low < 0 else high}, but the model's vocab_size of "
-            f"{vocab_size} allows 0 to {vocab_size - 1}. Make it with the model's tokenizer.",
-        )
-    return ReadyMade(ids) if ids.ndim == 2 else Windows(ids, seq_len)
+        if not rows:
+            turns = " A conversation needs a turn of the assistant's."
+            cause = "there is no text in it to predict."
+            raise file_error(source, cause + turns * ("unscored" in tokens.summary["notes"]))
+        both = *rows.parts, *held_out.parts
+        rows.counts = {
+            "records": tokens.summary["records"],
+            "cut_records": sum(getattr(part, "cut", 0) for part in both),
+            "unscored_records": tokens.summary["unscored"],
+        }
+        cut_prompts = sum(getattr(part, "cut_prompts", 0) for part in both)
+        for message in self._remarks(tokens, rows.counts["cut_records"], cut_prompts):
+            warnings.warn(printable(f"{source}: {message}"), stacklevel=3)
+        return rows, held_out
+
+    def _windows(self, stream: np.ndarray, hold_out: bool) -> list[Windows]:
+        windows, cut = len(Windows(stream, self.seq_len)), len(stream)
+        if hold_out and windows > 1:
+            cut = (windows - min(max(windows // HELD_OUT_ONE_IN, 1), MAX_HELD_OUT)) * self.seq_len
+        return [Windows(ids, self.seq_len, self.tail) for ids in (stream[: cut + 1], stream[cut:])]
+
+    def _remarks(self, tokens: Tokens, cut: int, cut_prompts: int) -> Iterator[str]:
+        of_all, notes = f"of {tokens.summary['records']:,} records", tokens.summary["notes"]
+        if cut:
+            prompts = (
+                f", and {cut_prompts:,} of {len(tokens.bounds):,} prompts lose their beginning"
+            )
+            longest = tokens.summary["longest"] - 1
+            fix = f" --seq-len {longest} keeps every completion and conversation whole."
+            yield (
+                f"{cut:,} {of_all} are cut to fit in {self.seq_len} tokens"
+                f"{prompts * bool(cut_prompts)}. What is scored goes on in further rows."
+                f"{fix * (longest > self.seq_len)}"
+            )
+        if unscored := tokens.summary["unscored"]:
+            first = f" One is {notes['unscored'][1]}." if "unscored" in notes else ""
+            yield f"{unscored:,} {of_all} have nothing scored, and are left out.{first}"
+        for note, (count, place) in notes.items():
+            if note in NOTES:
+                yield f"{count:,} {of_all} {NOTES[note]}. The first is {place}."
+
+    def _default_tokens(self) -> Tokens:
+        stream, none = np.array(self.tokenizer.encode(default_text())), np.empty((0, 3), np.int64)
+        summary = {"largest": int(stream.max()), "records": 1, "unscored": 0, "conversations": 0}
+        ids = stream[:0]
+        return Tokens(stream, none, ids, none, ids, ids, none, summary | {"notes": {}})
+
+    def _token_rows(self, path: Path) -> Sequences:
+        if self.pack:
+            fix = "Leave out --pack, or give the records as JSON Lines."
+            raise file_error(path, f"--pack needs records, and a .npy has only token ids. {fix}")
+        seq_len, vocab_size = self.seq_len, self.vocab_size
+        ids = open_token_file(path)
+        if ids.ndim == 2 and ids.shape[1] != seq_len + 1:
+            raise file_error(
+                path,
+                f"its shape is {list(ids.shape)}, so its rows are sequences for --seq-len "
+                f"{ids.shape[1] - 1}, not {seq_len}. Use that length. {AS_STREAM}",
+            )
+        low, high = id_range(path, ids)
+        if low < 0 or high >= vocab_size:
+            raise file_error(
+                path,
+                f"it holds token id {low if low < 0 else high}, but the model's vocab_size of "
+                f"{vocab_size} allows 0 to {vocab_size - 1}. Make it with the model's tokenizer.",
+            )
+        part = ReadyMade(ids) if ids.ndim == 2 else Windows(ids, seq_len, self.tail)
+        return Sequences(seq_len, part, arrays=[ids])

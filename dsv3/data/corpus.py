@@ -1,4 +1,4 @@
-"""Reads training text as a stream of records, from a file, a folder, or Python's own manual."""
+"""Reads training data as a stream of records, from a file, a folder, or Python's own manual."""
 
 import re
 import warnings
@@ -9,6 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dsv3.data import parquet
+from dsv3.data.messages import COLUMNS, TURNS, Conversation, holds_conversation, parse_conversation
 from dsv3.errors import suggestion
 from dsv3.files import brief, file_error, parse_json, printable, read_text, text_chunks, text_lines
 
@@ -17,7 +19,8 @@ OVERLAP_CHARACTERS = 2**9
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (".txt", ".text", ".md", ".rst", *_JSON_SUFFIXES)
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
-_RECORD = re.compile(r'\s*\{.{0,1000}"(text|prompt|completion)"\s*:')
+_KEYS = ("text", "prompt", "completion")
+_RECORD = re.compile(rf'\s*\{{.{{0,1000}}"({"|".join(_KEYS + TURNS)})"\s*:')
 # What `dsv3 train` writes into a run's folder.
 _RUN_LOGS = ("metrics.jsonl", "expert_load.jsonl")
 _RUN_PARTS = re.compile(r"command\.sh|checkpoints|model|profile|tensorboard|earlier-\d+")
@@ -36,6 +39,10 @@ class Example(NamedTuple):
     completion: str
 
 
+Record = Passage | Example | Conversation
+BLANK = Passage("", 0, True)  # A record whose text is empty, or only white space.
+
+
 def default_text() -> str:
     """The language reference that ships with Python, with each paragraph once.
 
@@ -48,15 +55,16 @@ def default_text() -> str:
 
 
 def data_files(path: Path) -> list[Path]:
-    """The file itself, or the text and JSON Lines files under a folder, in order of name."""
+    """The file itself, or a folder's text and JSON files by name, or else its Parquet files."""
     if path.is_file():
-        if _suffix(path) not in _JSON_SUFFIXES and _RECORD.match(_head(path)):
+        is_text = _suffix(path) not in _JSON_SUFFIXES and not parquet.is_parquet(path)
+        if is_text and _RECORD.match(_head(path)):
             message = f"{path} is read as plain text. If it is JSON Lines, end its name in .jsonl."
             warnings.warn(printable(message), stacklevel=2)
         return [path]
     if not path.is_dir():
         raise file_error(path, "this is a pipe or a device. Save the data to a file first.")
-    found, skipped = [], []
+    seen, usable = [], []
     is_run, is_model = cache(_is_run), cache(_is_model)
     for file in sorted(path.rglob("*")):
         parts = file.relative_to(path).parts
@@ -66,14 +74,16 @@ def data_files(path: Path) -> list[Path]:
         own = (name in _RUN_LOGS or _RUN_PARTS.fullmatch(name) for name in parts)
         if any(written and is_run(folder) for written, folder in zip(own, folders, strict=True)):
             continue
-        wanted = _suffix(file) in _SUFFIXES and file.stem.lower() not in _ABOUT_THE_DATA
+        seen.append(file)
+        wanted = file.stem.lower() not in _ABOUT_THE_DATA
         if wanted and file.is_file() and not any(is_run(f) or is_model(f) for f in folders[1:]):
-            found.append(file)
-        else:
-            skipped.append("/".join(parts))
+            usable.append(file)
+    found = [file for file in usable if _suffix(file) in _SUFFIXES]
+    found = found or [file for file in usable if file.suffix.lower() in parquet.SUFFIXES]
+    skipped = [file.relative_to(path).as_posix() for file in sorted(set(seen) - set(found))]
     rule = (
         f"A folder's data files end in {', '.join(_SUFFIXES)}, with or without .gz, and lie "
-        "outside the folders of runs and models."
+        "outside the folders of runs and models. Where it has none, its .parquet files are read."
     )
     if not found:
         raise file_error(path, f"no data here. {rule} Name any other file directly.")
@@ -83,19 +93,23 @@ def data_files(path: Path) -> list[Path]:
     return found
 
 
-def read_records(path: Path) -> Iterator[Passage | Example]:
-    if _suffix(path) not in _JSON_SUFFIXES:
+def read_records(path: Path) -> Iterator[Record]:
+    if parquet.is_parquet(path):
+        records = parquet.parquet_records(path, _KEYS + COLUMNS)
+    elif _suffix(path) in _JSON_SUFFIXES:
+        records = _json_records(path)
+    else:
         yield from _passages(text_chunks(path))
         return
-    for place, record in _json_records(path):
+    for place, record in records:
         try:
-            parsed = _parse_record(record)
+            parsed = _parse_record(record, f"{path}, {place}")
         except ValueError as error:
             raise file_error(f"{path}, {place}", str(error)) from None
-        if isinstance(parsed, Example):
+        if not isinstance(parsed, str):
             yield parsed
         else:
-            yield from _passages(iter([parsed]))
+            yield from list(_passages(iter([parsed]))) or [BLANK]
 
 
 def _is_run(folder: Path) -> bool:
@@ -146,18 +160,23 @@ def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
         yield f"line {number}", parse_json(line, path, number)
 
 
-def _parse_record(record: Any) -> str | Example:
+def _parse_record(record: Any, place: str) -> str | Example | Conversation:
     if not isinstance(record, dict):
         raise ValueError(f'expected an object such as {{"text": "..."}}, not {brief(record)}.')
     # Tables that hold both kinds of record are exported with null in the unused columns.
     if record.get("completion") is not None and "prompt" in record:
+        if isinstance(record["prompt"], list) and isinstance(record["completion"], list):
+            return parse_conversation(record, place)
         return Example(_string(record, "prompt"), _string(record, "completion"))
+    if record.get("text") is None and holds_conversation(record):
+        return parse_conversation(record, place)
     if "text" in record:
         return _string(record, "text")
-    keys = ("text", "prompt", "completion")
+    keys = _KEYS + TURNS
     hints = "".join(suggestion(key.lower(), keys) for key in list(record)[:8] if key not in keys)
     raise ValueError(
-        f'a record needs a string in "text", or in both "prompt" and "completion". '
+        f'a record needs a string in "text", or in both "prompt" and "completion", or a list in '
+        f'"messages". '
         f"This one has {brief([key for key in record if record[key] is not None])}.{hints}"
     )
 

@@ -1,11 +1,11 @@
-"""Tokenizers: one token for each byte, or a Hugging Face tokenizer.json."""
+"""Tokenizers: one token for each byte, or a Hugging Face tokenizer.json; and finding a folder's."""
 
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,25 @@ SETTINGS_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-TOKENIZER_FILES = ("tokenizer.json", *SETTINGS_FILES)
+TIKTOKEN = "tiktoken.model"
+VOCABULARIES = ("tokenizer.json", TIKTOKEN)  # A folder that has both is read by the first.
+TOKENIZER_FILES = (*VOCABULARIES, *SETTINGS_FILES)
+_FETCHED = (*TOKENIZER_FILES, "tokenization_*.py", "additional_chat_templates/*.jinja")
+
+
+class Spans(NamedTuple):
+    """A text's tokens, and for each the first character that it touches and the one after."""
+
+    ids: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+
+    @classmethod
+    def of_bytes(cls, text: str, ids: np.ndarray, sizes: Sequence[int] | np.ndarray) -> "Spans":
+        """For tokens that take `sizes` bytes of the text's UTF-8 in turn."""
+        begun = np.cumsum(np.frombuffer(text.encode(), np.uint8) & 0xC0 != 0x80)
+        ends = np.cumsum(sizes, dtype=np.int64)
+        return cls(ids, begun[ends - np.asarray(sizes, np.int64)] - 1, begun[ends - 1])
 
 
 class Tokenizer(ABC):
@@ -29,15 +47,24 @@ class Tokenizer(ABC):
     vocab_size: int
     bos_id: int | None = None  # Starts every text, where the tokenizer asks for that.
     eos_id: int | None = None
-    files: dict[str, str]  # All that defines it, by file name.
+    files: dict[str, str]  # What is saved of it, by file name.
+    folder: Path | None = None  # Where it was read from.
 
     @abstractmethod
     def encode_plain(self, texts: list[str]) -> list[np.ndarray]:
         """The ids of each text, without special tokens."""
 
     @abstractmethod
+    def encode_spans(self, texts: list[str]) -> list[Spans]:
+        """The same ids, with their places in the text."""
+
+    @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. A character that is cut short comes out as U+FFFD."""
+
+    def spell(self, ids: Iterable[int]) -> str:
+        """The text of `ids` with the special tokens, which `decode` leaves out."""
+        return self.decode(ids)
 
     def encode(self, text: str, start: bool = True) -> list[int]:
         """The ids of a prompt: the start token, if there is one and `start`, and then the text."""
@@ -63,8 +90,12 @@ class Tokenizer(ABC):
             return []
         return [self.bos_id]
 
+    def definition(self) -> dict[str, str]:
+        """All that its ids depend on."""
+        return self.files
+
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(self.files, sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(self.definition(), sort_keys=True).encode()).hexdigest()
 
 
 class ByteTokenizer(Tokenizer):
@@ -73,7 +104,8 @@ class ByteTokenizer(Tokenizer):
     name = "bytes"
     vocab_size = 256
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
+        self.folder = folder
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
@@ -87,6 +119,10 @@ class ByteTokenizer(Tokenizer):
     def encode_plain(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
+    def encode_spans(self, texts: list[str]) -> list[Spans]:
+        pairs = zip(texts, self.encode_plain(texts), strict=True)
+        return [Spans.of_bytes(text, ids, np.ones_like(ids)) for text, ids in pairs]
+
     def decode(self, ids: Iterable[int]) -> str:
         # A model may have more tokens than there are bytes. 0xFF is never valid UTF-8.
         return bytes(min(int(token), 0xFF) for token in ids).decode(errors="replace")
@@ -96,7 +132,7 @@ class JsonTokenizer(Tokenizer):
     """A tokenizer.json, run by the tokenizers library, with the settings that lie beside it."""
 
     def __init__(self, path: Path, text: str) -> None:
-        self.name = printable(path)
+        self.name, self.folder = printable(path), path.parent
         tokenizers = require("tokenizers", "hub", f"Reading {self.name}")
         try:
             self.engine = tokenizers.Tokenizer.from_str(text)
@@ -106,8 +142,7 @@ class JsonTokenizer(Tokenizer):
         self.engine.no_truncation()
         self.engine.no_padding()
         self.vocab_size = max(self.engine.get_vocab().values(), default=-1) + 1
-        beside = [path.with_name(name) for name in SETTINGS_FILES]
-        self.files = {"tokenizer.json": text} | {p.name: read_text(p) for p in beside if p.exists()}
+        self.files = {"tokenizer.json": text} | settings_files(path.parent)
         self.settings = tokenizer_settings(path.parent)
         self.bos_id = self._special("bos_token") if self.settings.get("add_bos_token") else None
         self.eos_id = self._special("eos_token")
@@ -123,8 +158,17 @@ class JsonTokenizer(Tokenizer):
         encodings = encode(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int64) for encoding in encodings]
 
+    def encode_spans(self, texts: list[str]) -> list[Spans]:
+        return [
+            Spans(np.array(e.ids, np.int64), *np.array(e.offsets, np.int64).reshape(-1, 2).T)
+            for e in self.engine.encode_batch(texts, add_special_tokens=False)
+        ]
+
     def decode(self, ids: Iterable[int]) -> str:
         return self.engine.decode([int(token) for token in ids])
+
+    def spell(self, ids: Iterable[int]) -> str:
+        return self.engine.decode([int(token) for token in ids], skip_special_tokens=False)
 
     def prompt_length(self, prompt: str, text: str, alone: np.ndarray, ids: np.ndarray) -> int:
         length = common_length(alone, ids)
@@ -134,9 +178,8 @@ class JsonTokenizer(Tokenizer):
         return length
 
     def _special(self, role: str) -> int | None:
-        token = self.settings.get(role)
-        token = token.get("content") if isinstance(token, dict) else token
-        return self.engine.token_to_id(token) if isinstance(token, str) else None
+        token = special_text(self.settings, role)
+        return None if token is None else self.engine.token_to_id(token)
 
 
 def common_length(a: np.ndarray, b: np.ndarray) -> int:
@@ -147,21 +190,41 @@ def common_length(a: np.ndarray, b: np.ndarray) -> int:
 
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
-    """`bytes`, a tokenizer.json, or a folder or hub repository that holds one."""
+    """`bytes`, a tokenizer.json or tiktoken.model, or a folder or hub repository that holds one."""
     if isinstance(source, str) and source.lower() == "bytes":
         return ByteTokenizer()
-    path = locate(source, TOKENIZER_FILES, ["bytes"])
-    path = path / "tokenizer.json" if path.is_dir() else path
+    path = locate(source, _FETCHED, ["bytes"])
+    if path.is_dir():
+        path = vocabulary_file(path) or path / "tokenizer.json"
+    if path.name == TIKTOKEN:
+        from dsv3.data.tiktoken_tokenizer import TiktokenTokenizer
+
+        return TiktokenTokenizer(path)
     text = read_text(path)
     if parse_json(text, path) == _byte_definition():
-        return ByteTokenizer()
+        return ByteTokenizer(path.parent)
     return JsonTokenizer(path, text)
 
 
 def folder_tokenizer(folder: str | Path) -> Tokenizer | None:
-    """The tokenizer of a model's folder, or None where it has no tokenizer.json."""
-    path = locate(folder, TOKENIZER_FILES) / "tokenizer.json"
-    return load_tokenizer(path) if path.exists() else None
+    """The tokenizer of a model's folder, or None where it has no vocabulary."""
+    path = vocabulary_file(locate(folder, _FETCHED))
+    return load_tokenizer(path) if path else None
+
+
+def vocabulary_file(folder: Path) -> Path | None:
+    return next((folder / name for name in VOCABULARIES if (folder / name).exists()), None)
+
+
+def settings_files(folder: Path) -> dict[str, str]:
+    return {name: read_text(folder / name) for name in SETTINGS_FILES if (folder / name).exists()}
+
+
+def special_text(settings: dict[str, Any], role: str) -> str | None:
+    """The token that the settings name as `eos_token`, say."""
+    token = settings.get(role)
+    token = token.get("content") if isinstance(token, dict) else token
+    return token if isinstance(token, str) else None
 
 
 def tokenizer_settings(folder: Path) -> dict[str, Any]:

@@ -25,8 +25,7 @@ def of_sequences(data: Sequences) -> str:
 
 def of_tokens(data: Sequences, source: Path | None) -> str:
     """Every token of `source`, whatever the sequence length and whatever is held out."""
-    arrays = (value for part in data.parts for value in vars(part).values())
-    mapped = [array for array in arrays if isinstance(array, np.memmap) and array.filename]
+    mapped = [array for array in data.arrays if isinstance(array, np.memmap) and array.filename]
     texts = [_of_file(array, source) for array in mapped] if source else [default_text()]
     return hashlib.sha256("".join(texts).encode()).hexdigest()[:16]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from dsv3.checkpoint.hf import token_ids
 from dsv3.checkpoint.hf.token_ids import CONFIG, GENERATION, SETTINGS, TOKENIZER, Files, document
-from dsv3.data.tokenizer import TOKENIZER_FILES, ByteTokenizer, Tokenizer
+from dsv3.data.tokenizer import TIKTOKEN, TOKENIZER_FILES, ByteTokenizer, Tokenizer
 from dsv3.files import file_error
 
 TOKENIZER_PATTERNS = (
@@ -111,7 +111,7 @@ def with_tokenizer(files: Files, tokenizer: Tokenizer | None) -> Files:
     if tokenizer is None:
         return files
     new = {name: text.encode() for name, text in tokenizer.files.items()}
-    if TOKENIZER not in files or document(new, TOKENIZER) != document(files, TOKENIZER):
+    if not _same_vocabulary(new, files):
         others = _with_needs(files.keys() - _of_tokenizer(files), files)
         kept = {name: files[name] for name in sorted(others) if not is_tokenizer_file(name)}
     elif isinstance(tokenizer, ByteTokenizer):  # It has no settings, and the folder may.
@@ -122,12 +122,20 @@ def with_tokenizer(files: Files, tokenizer: Tokenizer | None) -> Files:
     if not isinstance(tokenizer, ByteTokenizer) and (source / SETTINGS).is_file():
         beside = read_companions(source)
         kept = kept | {name: beside[name] for name in sorted(_of_tokenizer(beside))}
+    if TIKTOKEN in new:  # A tokenizer.json beside it would be read in its place.
+        kept = {name: data for name, data in kept.items() if name != TOKENIZER}
     saved = kept | new
-    if mapped_code(settings := document(saved, SETTINGS)) - saved.keys():
+    if TOKENIZER in saved and mapped_code(settings := document(saved, SETTINGS)) - saved.keys():
         del settings["auto_map"]  # Its code is absent, and tokenizer.json needs none.
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         saved[SETTINGS] = token_ids.encoded(settings)
     return token_ids.as_taught(saved, files, tokenizer)
+
+
+def _same_vocabulary(new: Files, old: Files) -> bool:
+    if TIKTOKEN in new:
+        return new[TIKTOKEN].split() == old.get(TIKTOKEN, b"").split()
+    return TOKENIZER in old and document(new, TOKENIZER) == document(old, TOKENIZER)
 
 
 def is_tokenizer_file(name: str) -> bool:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from dsv3.config.presets import PRESETS
-from dsv3.data.tokenizer import ByteTokenizer, Tokenizer
+from dsv3.data.tokenizer import SETTINGS_FILES, TIKTOKEN, VOCABULARIES, ByteTokenizer, Tokenizer
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 TOKENIZER, SETTINGS = "tokenizer.json", "tokenizer_config.json"
@@ -37,8 +37,13 @@ def stated(config: Mapping[str, Any]) -> Files:
 
 
 def vocabulary(files: Mapping[str, bytes]) -> dict[int, str]:
-    """The token for each id of the tokenizer.json among `files`."""
+    """The token for each id of the tokenizer.json among `files`, or else of the tiktoken.model."""
     definition = document(files, TOKENIZER)
+    if TOKENIZER not in files and TIKTOKEN in files:
+        with suppress(LookupError, TypeError, AttributeError, ValueError):
+            lines = (line.split() for line in files[TIKTOKEN].decode().splitlines() if line)
+            special = document(files, SETTINGS)["added_tokens_decoder"].items()
+            return {int(n): text for text, n in lines} | {int(n): t["content"] for n, t in special}
     with suppress(LookupError, TypeError, AttributeError):
         vocab = definition["model"]["vocab"]  # Unigram lists pairs of a token and its score.
         pairs = (
@@ -53,7 +58,8 @@ def as_taught(files: Files, before: Files, tokenizer: Tokenizer | None = None) -
     """`files`, with the ids of the tokenizer among them. `before` has the one that it replaced."""
     config, generation = document(files, CONFIG), document(files, GENERATION)
     now = vocabulary(files)
-    was = now if before.get(TOKENIZER) == files.get(TOKENIZER) else vocabulary(before)
+    same = all(before.get(name) == files.get(name) for name in VOCABULARIES)
+    was = now if same else vocabulary(before)
     own = _named(files, now)
     if tokenizer:
         own |= {BOS: own[BOS] if tokenizer.bos_id is None else tokenizer.bos_id}
@@ -62,8 +68,16 @@ def as_taught(files: Files, before: Files, tokenizer: Tokenizer | None = None) -
     presets = [(preset.get(BOS), preset.get(EOS)) for preset in PRESETS.values()]
     pair: tuple[Any, Any] = config.get(BOS), config.get(EOS)
     if now and not was and pair in presets and not isinstance(tokenizer, ByteTokenizer):
-        added = document(files, TOKENIZER).get("added_tokens", ())
-        stale = {*pair} - {token["id"] for token in added}  # They are a preset's, and words here.
+        added = {token["id"] for token in document(files, TOKENIZER).get("added_tokens", ())}
+        if TOKENIZER not in files:
+            added = set(map(int, document(files, SETTINGS)["added_tokens_decoder"]))
+        stale = {*pair} - added  # They are a preset's, and words here.
+
+    def ends_turns(number: int) -> bool:
+        """Kimi's configs name `<|im_end|>`, which only its template writes, and not its [EOS]."""
+        found = [document(files, name).get("chat_template") for name in SETTINGS_FILES]
+        found.append(files.get("chat_template.jinja", b"").decode(errors="replace"))
+        return len(now.get(number, "")) > 2 and now[number] in json.dumps(found, ensure_ascii=False)
 
     def mended(settings: dict[str, Any], key: str, taught: int | None) -> dict[str, Any]:
         value = settings.get(key)
@@ -71,8 +85,8 @@ def as_taught(files: Files, before: Files, tokenizer: Tokenizer | None = None) -
         ids = [number for number in listed if type(number) is int and number not in stale]
         if taught is not None and taught not in ids:
             # Lists and chat models name further end tokens. A single one was just wrong.
-            further = key == EOS and (isinstance(value, list) or value != config.get(EOS))
-            ids = [taught, *ids * further]
+            further = isinstance(value, list) or value != config.get(EOS)
+            ids = [taught, *(n for n in ids if key == EOS and (further or ends_turns(n)))]
         return {} if ids == listed or (value is None and not ids) else {key: _plain(ids)}
 
     # The tokenizer's padding token stays out of config.json, where it would freeze its embedding.
