@@ -58,8 +58,8 @@ class TiktokenTokenizer(Tokenizer):
         self.pieces |= {number: name.encode() for number, name in names.items()}
         self.vocab_size = max(self.pieces) + 1
         self.eos_id = self.special.get(special_text(settings, "eos_token") or "[EOS]")
-        if settings.get("add_bos_token"):
-            self.bos_id = self.special.get(special_text(settings, "bos_token") or "[BOS]")
+        self.named_bos_id = self.special.get(special_text(settings, "bos_token") or "[BOS]")
+        self.bos_id = self.named_bos_id if settings.get("add_bos_token") else None
 
     def encode_plain(self, texts: list[str]) -> list[np.ndarray]:
         encode = self.engine.encode

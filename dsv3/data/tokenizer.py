@@ -46,6 +46,7 @@ class Tokenizer(ABC):
     name: str  # For messages.
     vocab_size: int
     bos_id: int | None = None  # Starts every text, where the tokenizer asks for that.
+    named_bos_id: int | None = None  # The settings' `bos_token`, whether or not it starts texts.
     eos_id: int | None = None
     files: dict[str, str]  # What is saved of it, by file name.
     folder: Path | None = None  # Where it was read from.
@@ -144,7 +145,8 @@ class JsonTokenizer(Tokenizer):
         self.vocab_size = max(self.engine.get_vocab().values(), default=-1) + 1
         self.files = {"tokenizer.json": text} | settings_files(path.parent)
         self.settings = tokenizer_settings(path.parent)
-        self.bos_id = self._special("bos_token") if self.settings.get("add_bos_token") else None
+        self.named_bos_id = self._special("bos_token")
+        self.bos_id = self.named_bos_id if self.settings.get("add_bos_token") else None
         self.eos_id = self._special("eos_token")
         wrapped = self.engine.encode("a")
         if self.bos_id is None and wrapped.special_tokens_mask[:1] == [1]:

@@ -22,8 +22,8 @@ OPEN, CLOSE = "<think>", "</think>"
 NOTES = {
     "split": "take several sequences, since the chat template rewrites earlier turns. Each turn "
     "is scored once, after the text that the model would be given for it",
-    "reasoning": "have reasoning that the chat template leaves out, so it is not scored. If the "
-    'template has a switch for it, give records "chat_template_kwargs": {"thinking": true}',
+    "reasoning": "have reasoning that the chat template leaves out, so it is not scored. To "
+    'keep it, give those records "chat_template_kwargs": {"thinking": true}',
     "no reasoning": f"have a turn without reasoning, though the generation prompt ends in {OPEN}. "
     f"It is scored as the template writes it, without {OPEN}",
     "left out": "have tools, tool calls or messages that the chat template leaves out",
@@ -34,7 +34,7 @@ NOTES = {
 }
 _OPENED = re.compile(rf"{OPEN}\s*\Z")
 _EMPTY_REASONING = re.compile(rf"(\s*{OPEN}\n?)?(\s*{CLOSE})")
-_NOT_THINKING = {"enable_thinking": False, "thinking": False}
+_SWITCHES = "enable_thinking", "thinking"  # What templates call their switch for reasoning.
 
 
 class Rendered(NamedTuple):
@@ -57,6 +57,8 @@ class Turns:
                 results.append(self._sequences(form, variables))
             except TemplateError as error:
                 errors.append(error)
+                if not self.render.process:  # It passed a limit, and would again.
+                    break
             if results and "calls" not in results[-1][1]:
                 return results[-1]
         if results:
@@ -74,16 +76,17 @@ class Turns:
             try:
                 prompt, reply = self._turn(messages[: index + 1], variables, notes)
             except TemplateError:
-                if any(message["role"] == "user" for message in messages[:index]):
+                asked = any(message["role"] == "user" for message in messages[:index])
+                if asked or not self.render.process:
                     raise
                 notes.add("opening")
                 continue
             calls = [call.get("function", call)["name"] for call in turn.get("tool_calls", ())]
-            printed_none = turn["content"] is None and reply.count("None") > json.dumps(turn).count(
-                "None"
-            )
-            if printed_none or any(name not in reply for name in calls):
+            nones = reply.count("None") - json.dumps(turn).count("None")  # Python's, printed.
+            if (turn["content"] is None and nones > 0) or any(n not in reply for n in calls):
                 notes.add("calls")
+            if not _shows(reply, (turn["content"] or "").rpartition(CLOSE)[2]):
+                notes.add("left out")
             reply += self._closer("tool" if calls else "user")
             if self.ends and not any(end in reply for end in self.ends):
                 notes.add("no end")
@@ -104,28 +107,23 @@ class Turns:
         """The prompt for the last of `messages`, and the reply."""
         prompt = self.render(messages[:-1], True, **variables)
         whole = self.render(messages, False, **variables)
-        reasoning, opened = _reasoning(messages[-1]), _OPENED.search(prompt)
-        if opened and not reasoning and not whole.startswith(prompt):
-            with suppress(TemplateError):  # The template may have a prompt for plain answers.
-                plain = self.render(messages[:-1], True, **_NOT_THINKING | variables)
-                if whole.startswith(plain):
-                    return plain, whole[len(plain) :]
-        opening = opened[0] if opened else ""
+        reasoning = _reasoning(messages[-1])
+        if not whole.startswith(prompt):  # The prompt may be for the other kind of answer.
+            with suppress(TemplateError):
+                switches = dict.fromkeys(_SWITCHES, bool(reasoning))
+                other = self.render(messages[:-1], True, **switches | variables)
+                prompt = other if whole.startswith(other) else prompt
+        opening = opened[0] if (opened := _OPENED.search(prompt)) else ""
         stem = prompt.removesuffix(opening)
         added = self._added(stem, whole, messages, variables)
-        empty = _EMPTY_REASONING.match(added)
-        if reasoning and (empty or reasoning.strip() not in added):
-            # Such a template is made for prompts alone, and drops reasoning from every turn.
-            if empty and (opening or empty[1]):
-                added = (opening or empty[1]) + reasoning.strip() + added[empty.start(2) :]
-            elif opening:
-                added = opening + _closed(reasoning, messages[-1], opening) + added
-            else:
-                notes.add("reasoning")
+        if reasoning:
+            asked = any(variables.get(switch) is True for switch in _SWITCHES)
+            added = _with_reasoning(added, messages[-1], opening, asked)
+            notes.update(["reasoning"] * (not _shows(added, reasoning)))
         if added.startswith(opening):
             return prompt, added[len(opening) :]
-        if reasoning:  # It is there, but spelt otherwise than the prompt opens it.
-            return prompt, added.lstrip().removeprefix(OPEN).lstrip()
+        if added.startswith(OPEN):  # It is spaced otherwise than in the prompt.
+            return stem + OPEN, added[len(OPEN) :]
         notes.add("no reasoning")
         return stem, added
 
@@ -188,20 +186,30 @@ def _reasoning(message: dict[str, Any]) -> str:
     return inline or message.get("reasoning_content", "").strip()
 
 
-def _closed(reasoning: str, message: dict[str, Any], opening: str) -> str:
-    """The reasoning and its closing tag, spaced as the record has them, or else as the opening."""
+def _with_reasoning(added: str, message: dict[str, Any], opening: str, asked: bool) -> str:
+    """Puts reasoning back where the prompt or the turn has a place for it, or the record asks.
+
+    Some templates are made for prompts alone, and drop the reasoning of even the last turn.
+    """
+    reasoning = _reasoning(message)
+    if (empty := _EMPTY_REASONING.match(added)) and (opening or empty[1]):
+        return (opening or empty[1]) + reasoning.strip() + added[empty.start(2) :]
+    if OPEN in added or CLOSE in added or not (opening or (asked and reasoning not in added)):
+        return added
+    opening = opening or f"{OPEN}\n"
     if CLOSE in (message["content"] or "") or not opening.endswith("\n"):
-        return reasoning + CLOSE
-    return f"{reasoning}\n{CLOSE}\n\n"
+        return opening + reasoning + CLOSE + added
+    return f"{opening}{reasoning}\n{CLOSE}\n\n{added}"
 
 
 def _given(messages: list[dict[str, Any]], variables: dict[str, Any]) -> Iterator[str]:
     """Texts that the model should see: what the others say, and the names of the tools."""
-    yield from (m["content"].strip() for m in messages if m["role"] != "assistant" and m["content"])
+    yield from (m["content"] for m in messages if m["role"] != "assistant" and m["content"])
     for tool in variables.get("tools") or ():
         if isinstance(tool, dict) and isinstance(function := tool.get("function", tool), dict):
             yield str(function.get("name", ""))
 
 
 def _shows(whole: str, text: str) -> bool:
+    text = text.strip()
     return text in whole or json.dumps(text, ensure_ascii=False)[1:-1] in whole
