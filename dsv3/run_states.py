@@ -36,11 +36,6 @@ def states(folder: Path, masters: bool = False) -> list[Path]:
 
     With `masters`, a finished run's last checkpoint, which is float32, goes before its model.
     """
-    has_model = (folder / CONFIG).exists() or (folder / "model" / CONFIG).exists()
-    for adapter in () if has_model else (folder, folder / "adapter"):
-        with suppress(OSError, json.JSONDecodeError, UnicodeError, AttributeError):
-            settings = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
-            raise only_an_adapter(folder, settings.get("base_model_name_or_path"))
     return _states(folder, folder / "model" / CONFIG, masters)
 
 
@@ -49,6 +44,15 @@ def adapter_states(folder: Path) -> list[Path]:
     if (folder / ADAPTER_CONFIG).exists():
         return [folder]
     return _states(folder, folder / "adapter" / ADAPTER_CONFIG, masters=False)
+
+
+def refuse_an_adapter(folder: Path) -> None:
+    """For a folder that is to hold a model."""
+    if not (folder / CONFIG).exists() and (folder / ADAPTER_CONFIG).exists():
+        base = None
+        with suppress(*_UNREADABLE):
+            base = json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+        raise only_an_adapter(folder, base)
 
 
 def only_an_adapter(folder: Path, base: str | None) -> UsageError:

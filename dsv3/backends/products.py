@@ -109,7 +109,8 @@ def _aligned(x: Tensor) -> Tensor:
     """The same values, with the strides of 16 bytes that `F.grouped_mm` asks for."""
     if x.stride(-1) != 1 and x.stride(-2) == 1:
         return _aligned(x.mT).mT
-    x, spare = x.contiguous(), -x.shape[-1] % (16 // x.itemsize)
+    # `contiguous` leaves any stride to a dimension of size 1, as in an adapter of rank 1.
+    x, spare = x.contiguous().view(-1).view(x.shape), -x.shape[-1] % (16 // x.itemsize)
     return F.pad(x, (0, spare))[..., : x.shape[-1]] if spare else x
 
 

@@ -85,7 +85,7 @@ def run(args: Namespace) -> int:
     least = len(prompts) // (setup.layout.dp or 1), min(map(len, prompts)) + args.max_new_tokens
     require_cache_room(cache_shape(setup.config, *least), setup.dtype, setup.device)
     model = setup.model()
-    fresh = " (fresh weights)" * (not setup.folder)
+    fresh = " (fresh weights)" * (not setup.source)
     adapted = f" and {setup.adapter.path}" if setup.adapter else ""
     say(f"Generating from {args.model}{fresh}{adapted} with {setup.describe(model)}", aside=True)
 
@@ -159,8 +159,8 @@ def _encode(
         return prompt
     if tokenizer is None:
         raise UsageError(
-            f"{printable(setup.folder)} has no tokenizer.json. Name one with --tokenizer "
-            "(or `--tokenizer bytes`), or give --prompt-ids."
+            f"{printable(setup.folder)} has no tokenizer.json or tiktoken.model. Name one with "
+            "--tokenizer (or `--tokenizer bytes`), or give --prompt-ids."
         )
     # Only a chat template says whether a start token comes first.
     return tokenizer.encode(prompt, start=not args.chat)

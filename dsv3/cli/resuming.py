@@ -24,6 +24,7 @@ from dsv3.files import brief, file_error, user_path
 from dsv3.training import fingerprints, run_folder
 
 _NO_FLAGS = "data", "data_path", "tokenizer", "tokens", "command"  # Among a checkpoint's settings.
+_BEFORE_THEIR_FLAGS = {"pack": False, "qk_clip": None}  # What a checkpoint without them had.
 _NOT_KEPT = "help", "config", "out", "resume"
 _TOKENISED_ANEW = (
     "The data gives other tokens than the checkpoint was trained with. If the files are the same, "
@@ -73,7 +74,7 @@ class Command:
 
     def review(self, saved: StepFolder, now: dict[str, Any]) -> None:
         """Refuses, or warns of, the differences between a checkpoint's settings and `now`."""
-        step, _, was, _ = saved.position
+        step, was = saved.position.step, _BEFORE_THEIR_FLAGS | saved.position.settings
         out, advice = saved.path.parent.parent, self._advice(saved)
         if step > now["steps"]:
             cause = f"the run is at step {step}, past --steps {now['steps']}."
@@ -136,7 +137,9 @@ class Command:
         elif changed("tokens"):
             yield other.format("data")
         elif "tokens" in was:
-            yield from [split] * (changed("data") and not changed("seq_len"))
+            yield from [split] * (
+                changed("data") and not changed("seq_len") and not changed("pack")
+            )
         elif changed("data") and self._sampled(was, self.given["eval_data"]) != was["data"]:
             opposite = None if self.given["eval_data"] else self.given["data"]
             same_file = was.get("data_path") == now["data_path"]

@@ -17,7 +17,7 @@ from dsv3.config.presets import PRESETS
 from dsv3.files import file_error, printable, user_path
 from dsv3.hub import locate
 from dsv3.parallel.layout import Layout
-from dsv3.run_states import CONFIG, has_vocabulary, logged_step, step_folders
+from dsv3.run_states import CONFIG, has_vocabulary, logged_step, refuse_an_adapter, step_folders
 
 if TYPE_CHECKING:
     import torch
@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 @dataclass
 class Setup:
     config: Config
-    # The tokenizer's: the model's folder, or that of an adapter with its own. None for fresh
-    # weights. A hub's has only the small files until `fetch`.
+    # The tokenizer's: the model's folder, or that of an adapter with its own. Fresh weights
+    # have none. A hub's has only the small files until `fetch`.
     folder: Path | None
     layout: Layout
     device: "torch.device"
@@ -60,7 +60,7 @@ class Setup:
         if lora and not own._sizes.items() <= lora._sizes.items():
             cause = f"it has {own.flags()}, and this command {lora.flags()}."
             raise file_error(self.adapter.path, f"{cause} Leave the LoRA flags out.")
-        if self.folder and has_vocabulary(self.adapter.path):
+        if has_vocabulary(self.adapter.path):
             self.folder = self.adapter.path
 
     def base(self) -> "Base":
@@ -68,7 +68,7 @@ class Setup:
         from dsv3.checkpoint.adapter.base import Base, fingerprint
 
         if not self.source:
-            return Base(f"{self.args.model} with --seed {self.seed}", f"seed {self.seed}")
+            return Base(f"{self.args.model} --seed {self.seed}", f"seed {self.seed}")
         known = self.lora and not self.source.problems
         return Base(self.args.model, fingerprint(self.source) if known else None)
 
@@ -117,6 +117,8 @@ class Setup:
         self.fetch(training) if filled else self.join()
         if self.adapter and self.source:
             self.adapter.check_base(self.source)
+        elif self.adapter:
+            self.adapter.warn_if_not(self.base())
         if self.adapter and self.adapter.dropout and training:
             note = f"{self.adapter.path} sets lora_dropout, but dsv3 trains without dropout."
             warnings.warn(printable(note), stacklevel=1)
@@ -189,6 +191,8 @@ def set_up(args: Namespace) -> Setup:
     if not speaks():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     path = None if args.model.lower() in PRESETS else locate(args.model, [CONFIG], PRESETS)
+    if path:
+        refuse_an_adapter(path)
     config = Config.load(path or args.model).override(args.set)
     layout = layout_from(args).resolve(int(os.getenv("WORLD_SIZE", "1")), config)
     import torch

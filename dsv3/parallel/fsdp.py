@@ -1,20 +1,22 @@
 """ZeRO-3, by `fully_shard`: float32 shards, gathered for one layer at a time."""
 
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
+from dsv3.fp8.linears import holds_fp8
 from dsv3.lora.attach import lora_of
 from dsv3.model.moe import Experts
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.state import Parallel
-from dsv3.torch_private import local
+from dsv3.torch_private import all_gather, local
 
 
 def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
@@ -38,6 +40,8 @@ def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
         # An average would be over too few ranks for the experts.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
+        if holds_fp8(module):
+            unit.set_custom_all_gather(_GatherBytes())
 
     for block in model.model.layers.values():
         for module in block.modules():
@@ -46,6 +50,17 @@ def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
         shard(block, mesh.dense["dp_cp"])
     shard(model, mesh.dense["dp_cp"])  # The embedding, the final norm and the head.
     model.register_forward_pre_hook(_sum_in_float32)
+
+
+class _GatherBytes:
+    """An all-gather for weights that are held in FP8, a type that Gloo doesn't know."""
+
+    def allocate(self, size: Sequence[int], **options: Any) -> Tensor:
+        return torch.empty(*size, **options)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+        whole, own = output_tensor.view(torch.uint8), input_tensor.view(torch.uint8)
+        return all_gather(whole, own, **options)
 
 
 def _sum_in_float32(model: nn.Module, _: Any) -> None:

@@ -47,16 +47,20 @@ def run(args: argparse.Namespace) -> int:
 def _audit(args: argparse.Namespace) -> int:
     from dsv3.checkpoint.hf import sources
     from dsv3.checkpoint.hf.folder import Problem
-    from dsv3.checkpoint.resume.step_folder import DamagedError
+    from dsv3.checkpoint.resume.step_folder import DamagedError, StepFolder
 
     path = states(user_path(args.folder))[0]  # A run's newest state, even if that is damaged.
     step, entries, notes = is_step_folder(path), [], []
     try:
-        folder = sources.fetched(args.folder, sources.preview(path if step else args.folder))
-        path, entries, problems = folder.path, list(folder.entries.values()), folder.problems
-        notes = [f"This is the training checkpoint {path.name}."] if step else folder.notes
-        if step:
-            folder.verified()
+        if step and (saved := StepFolder(path)).lora:
+            notes, problems = [f"This checkpoint holds an adapter for {saved.base[0]}."], []
+            saved.verify()
+        else:
+            folder = sources.fetched(args.folder, sources.preview(path if step else args.folder))
+            path, entries, problems = folder.path, list(folder.entries.values()), folder.problems
+            notes = [f"This is the training checkpoint {path.name}."] if step else folder.notes
+            if step:
+                folder.verified()
     except DamagedError as error:
         problems = [Problem("damaged file", path.name, str(error))]
     report = {

@@ -36,15 +36,17 @@ class Adapter:
         return values
 
     def check_base(self, source: Folder) -> None:
+        if self.base.fingerprint:
+            self.warn_if_not(Base(str(source.path), fingerprint(source)))
+
+    def warn_if_not(self, base: Base) -> None:
         """Weights of the right shapes may be another model's, or only another type of the same."""
-        if self.base.fingerprint and self.base.fingerprint != fingerprint(source):
-            warnings.warn(
-                printable(
-                    f"{self.path} was trained on {self.base.name}, and {source.path} holds other "
-                    "weights. That is harmless only if they are the same model in another type."
-                ),
-                stacklevel=1,
+        if self.base.fingerprint not in (None, base.fingerprint):
+            note = (
+                f"{self.path} was trained on {self.base.name}, and {base.name} holds other "
+                "weights. That is harmless only if they are the same model in another type."
             )
+            warnings.warn(printable(note), stacklevel=1)
 
     def companions(self, of_base: dict[str, bytes]) -> dict[str, bytes]:
         """The base's small files under the adapter's own, such as its tokenizer."""

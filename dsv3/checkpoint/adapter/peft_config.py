@@ -15,6 +15,7 @@ PREFIX = "base_model.model."
 WEIGHTS = "adapter_model.safetensors"
 # transformers has no MTP modules, so their adapters lie in a file that PEFT doesn't read.
 MTP_WEIGHTS = "adapter_mtp.safetensors"
+BASE = "adapter_base.json"  # Its fingerprint, for which PEFT's config has no field.
 
 _UNSUPPORTED = (
     "alora_invocation_tokens",

@@ -9,6 +9,7 @@ from torch import Tensor
 from dsv3.checkpoint.adapter.adapter import Adapter
 from dsv3.checkpoint.adapter.base import Base
 from dsv3.checkpoint.adapter.peft_config import (
+    BASE,
     MTP_WEIGHTS,
     PREFIX,
     WEIGHTS,
@@ -21,11 +22,10 @@ from dsv3.checkpoint.hf.folder import Folder
 from dsv3.checkpoint.hf.tensor_files import Entry, Reader, read_header
 from dsv3.config import Config
 from dsv3.config.lora import Lora, Size
-from dsv3.files import brief, file_error
+from dsv3.files import brief, file_error, read_json
 from dsv3.lora.attach import Matrix, matrices_of
 from dsv3.run_states import ADAPTER_CONFIG
 
-FINGERPRINT = "dsv3_base_fingerprint"  # Among the metadata of the weights' file.
 _ANOTHER = "It is an adapter for another model: use it with the one that it was trained on"
 # Where the head is a target, PEFT saves the base's weights with the adapter's.
 _COPIES = {
@@ -45,7 +45,10 @@ class PeftFolder(Adapter):
             raise file_error(path / "adapter_model.bin", cause)
         self.entries = self._header(path / WEIGHTS)
         name = self.settings.fields.get("base_model_name_or_path")
-        self.base = Base(name or None, (self.reader.file.metadata() or {}).get(FINGERPRINT))
+        known = read_json(path / BASE) if (path / BASE).exists() else None
+        self.base = Base(
+            name or None, known.get("fingerprint") if isinstance(known, dict) else None
+        )
         if config.num_nextn_predict_layers and (path / MTP_WEIGHTS).exists():
             held, layers = self._header(path / MTP_WEIGHTS), names.prediction_layers(config)
             self.entries |= {key: e for key, e in held.items() if names.layer_of(key) in layers}
@@ -99,10 +102,11 @@ class PeftFolder(Adapter):
         parameter = parameter_name(name, matrix)
         if stack and (size := self._match_apart(name)):
             return self._noted(name, size)
+        predicts = (names.layer_of(name) or 0) >= self.config.num_hidden_layers
+        if predicts and not self._has(matrix.module):  # PEFT's targets never meant MTP modules.
+            return None
         wanted = self.settings.targets_parameter(parameter or f"{name}.weight")
         wanted = wanted or (not parameter and self.settings.targets_module(name))
-        if (names.layer_of(name) or 0) >= self.config.num_hidden_layers:
-            wanted = False  # PEFT's targets never meant the MTP modules.
         stacks = self._stacks(matrix) if stack else ()
         if not wanted and not (name in stacks if stack else self._has(name)):
             return None

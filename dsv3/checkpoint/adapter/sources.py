@@ -9,7 +9,7 @@ from torch import Tensor
 from dsv3.checkpoint.adapter.adapter import Adapter
 from dsv3.checkpoint.adapter.base import Base
 from dsv3.checkpoint.adapter.locating import locate_adapter
-from dsv3.checkpoint.adapter.peft_config import MTP_WEIGHTS, WEIGHTS
+from dsv3.checkpoint.adapter.peft_config import BASE, MTP_WEIGHTS, WEIGHTS
 from dsv3.checkpoint.adapter.peft_folder import PeftFolder
 from dsv3.checkpoint.hf import names
 from dsv3.checkpoint.hf.assets import COMPANIONS
@@ -24,11 +24,11 @@ from dsv3.run_states import ADAPTER_CONFIG
 
 def open_adapter(source: str | Path, config: Config) -> Adapter:
     """The adapter at `source`, checked against the model of `config`."""
-    path, paths = user_path(source), locate_adapter(source, [WEIGHTS, MTP_WEIGHTS, *COMPANIONS])
+    paths = locate_adapter(source, [WEIGHTS, MTP_WEIGHTS, BASE, *COMPANIONS])
     if (paths[0] / ADAPTER_CONFIG).exists():
         return PeftFolder(paths[0], config)
     found = newest_whole(paths, lambda step: StepAdapter(step, config))
-    if found.path != path:
+    if found.path != user_path(source):
         note = f"Taking the adapter of step {found.step.position.step}, from {found.path}."
         warnings.warn(printable(note), stacklevel=1)
     return found

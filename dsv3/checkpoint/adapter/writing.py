@@ -11,8 +11,7 @@ from torch import Tensor
 
 from dsv3.checkpoint.adapter import peft_config
 from dsv3.checkpoint.adapter.base import base_of
-from dsv3.checkpoint.adapter.peft_config import MTP_WEIGHTS, PREFIX, WEIGHTS
-from dsv3.checkpoint.adapter.peft_folder import FINGERPRINT
+from dsv3.checkpoint.adapter.peft_config import BASE, MTP_WEIGHTS, PREFIX, WEIGHTS
 from dsv3.checkpoint.hf import names, writing
 from dsv3.checkpoint.hf.assets import companions_of, with_tokenizer
 from dsv3.checkpoint.hf.tensor_files import write_file
@@ -57,12 +56,12 @@ def save_adapter(
         settings = json.dumps(peft_config.document(sizes, theirs, base.name), indent=2) + "\n"
         small = with_tokenizer(companions_of(model), tokenizer)
         small = {name: data for name, data in small.items() if name != CONFIG}
-        metadata = {FINGERPRINT: base.fingerprint} if base.fingerprint else {}
+        small[BASE] = json.dumps({"fingerprint": base.fingerprint}).encode()
         writing.begin(target)
         try:
             with writing.writing_to(target):
                 for name, tensors in files.items():
-                    write_file(target / writing.STAGING / name, tensors, metadata)
+                    write_file(target / writing.STAGING / name, tensors)
             writing.stage(target, small | {ADAPTER_CONFIG: settings.encode()})
             writing.publish(target, ADAPTER_CONFIG, [MTP_WEIGHTS])
         finally:

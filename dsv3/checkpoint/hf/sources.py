@@ -14,7 +14,7 @@ from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.files import printable, user_path
 from dsv3.hub import is_hub_name, locate
-from dsv3.run_states import CONFIG, is_step_folder, newest_state
+from dsv3.run_states import CONFIG, is_step_folder, newest_state, refuse_an_adapter
 
 
 def preview(
@@ -28,6 +28,7 @@ def preview(
         Config.load(source)
         return Folder(_small_files(source), changes)
     path = locate(source, [CONFIG])
+    refuse_an_adapter(path)
     if masters:
         path = newest_state(user_path(source), masters)
     if is_step_folder(path):

@@ -119,14 +119,12 @@ def _entry(path: Path, name: str, item: Any, base: int) -> Entry:
     raise file_error(path, f"its header is damaged at {brief(name)}. Download it again.")
 
 
-def write_file(
-    path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None
-) -> None:
+def write_file(path: Path, tensors: dict[str, Tensor]) -> None:
     """Writes a file and waits until it is on the disk. Any failure is an `OSError`."""
     path.touch()
     mode = path.stat().st_mode  # The library's temporary file is readable by its owner alone.
     try:
-        save_file(tensors, path, {"format": "pt", **(metadata or {})})
+        save_file(tensors, path, {"format": "pt"})
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(mode)
