@@ -73,7 +73,7 @@ class Muon(Optimizer):
         return state if MOMENTUM in state else {"step": master.values.new_zeros(()), **state}
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
+    def step(self) -> None:  # type: ignore[override]
         """Every rank must call this, while it is pointed at the masters' local values."""
         self._step_matrices(self.param_groups[0])
         for group in self.param_groups[1:]:
