@@ -4,11 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dsv3.checkpoint.adapter.writing import save_adapter as save_adapter
     from dsv3.checkpoint.hf.pretrained import load_pretrained as load_pretrained
     from dsv3.checkpoint.hf.pretrained import load_weights as load_weights
     from dsv3.checkpoint.hf.pretrained import save_pretrained as save_pretrained
     from dsv3.config import Config as Config
+    from dsv3.config.lora import Lora as Lora
     from dsv3.generation.api import generate as generate
+    from dsv3.lora.attach import add_lora as add_lora
     from dsv3.model.context import AuxiliaryLoss as AuxiliaryLoss
     from dsv3.model.roles import Role as Role
     from dsv3.model.transformer import DeepseekV3 as DeepseekV3
@@ -26,14 +29,17 @@ _EXPORTS = {
     "Config": "dsv3.config",
     "DeepseekV3": "dsv3.model.transformer",
     "Layout": "dsv3.parallel.layout",
+    "Lora": "dsv3.config.lora",
     "Role": "dsv3.model.roles",
     "Trainer": "dsv3.training.trainer",
+    "add_lora": "dsv3.lora.attach",
     "generate": "dsv3.generation.api",
     "load_pretrained": "dsv3.checkpoint.hf.pretrained",
     "load_weights": "dsv3.checkpoint.hf.pretrained",
     "parallelize": "dsv3.parallel.parallelize",
     "record": "dsv3.planning.recorder",
     "record_routing": "dsv3.parallel.routing_record",
+    "save_adapter": "dsv3.checkpoint.adapter.writing",
     "save_pretrained": "dsv3.checkpoint.hf.pretrained",
 }
 __all__ = list(_EXPORTS)

@@ -94,6 +94,7 @@ class Backend:
         if q.is_cpu:  # With unequal widths the CPU would store all S × S scores.
             widest = max(width, q.shape[-1])
             q, k, v = (_padded(t, widest) for t in (q, k, v))
+        mask: Tensor | None
         if first_keys is not None:
             keys = torch.arange(k.shape[1], device=q.device)
             causal = keys <= keys[k.shape[1] - q.shape[1] :, None]

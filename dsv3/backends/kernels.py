@@ -28,7 +28,6 @@ class TritonBackend(TorchBackend):
     swiglu = staticmethod(ops.swiglu)
     rotate = staticmethod(ops.rotate)
     attend_latent = staticmethod(ops.attend_latent)
-    _grouped = staticmethod(ops.grouped_mm)
     fp8 = fp8_ops
 
     def supports(self, device: torch.device) -> bool:
@@ -61,6 +60,9 @@ class TritonBackend(TorchBackend):
         if learning and x.dtype == weight.dtype and not autocasting(x):
             return _Gate.apply(x, weight, bias, rule, sink_of(weight))
         return super().gate(x, weight, bias, **rule)
+
+    def _grouped(self, x: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:
+        return ops.grouped_mm(x, stack, offsets)
 
     def _experts(
         self,

@@ -90,7 +90,7 @@ def add_json_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON document")
 
 
-def add_batch_flags(parser: ArgumentParser) -> None:
+def add_batch_flags(parser: ArgumentParser, reads_data: bool = False) -> None:
     add, size = parser.add_argument_group("batch").add_argument, at_least(1)
     add(
         "--batch-size",
@@ -103,7 +103,8 @@ def add_batch_flags(parser: ArgumentParser) -> None:
         help="sequences in each forward call on a rank (default: the rank's whole share of the "
         "batch, or as many as the pipeline schedule allows)",
     )
-    add("--seq-len", type=size, help=f"tokens in each sequence (default: {SEQ_LEN})")
+    fitted = "; for conversations and --pack, the longest record's, up to 4096" * reads_data
+    add("--seq-len", type=size, help=f"tokens in each sequence (default: {SEQ_LEN}{fitted})")
 
 
 def add_layout_flags(parser: ArgumentParser) -> None:

@@ -17,12 +17,13 @@ from dsv3.files import user_path
 from dsv3.run_states import step_folders
 
 if TYPE_CHECKING:
+    from dsv3.data.tokenizer import Tokenizer
     from dsv3.training.run import Run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.add_model_flags(parser)
-    flags.add_batch_flags(parser)
+    flags.add_batch_flags(parser, reads_data=True)
     flags.add_layout_flags(parser)
     flags.add_rank_flags(parser)
     data_flags.add_data_flags(parser)
@@ -108,7 +109,7 @@ def run(args: Namespace) -> int:
     command = Command(parser, args, setup.config, tokenizer)
     if args.resume and args.out:
         command.require_same_model(args.out, setup)
-    batch = _batch(args, setup)
+    batch = _batch(args, setup, tokenizer)
     data = data_flags.load(args, setup, tokenizer, batch.seq_len)
     if args.show_data:
         data_flags.show(args, data[0], tokenizer)
@@ -123,7 +124,7 @@ def run(args: Namespace) -> int:
     model = setup.model(training=True, filled=not saved)
 
     if args.lr is None:
-        args.lr = loop.usual_lr(setup.config, fresh=bool(setup.lora or not setup.folder))
+        args.lr = loop.usual_lr(setup.config, fresh=bool(setup.lora or not setup.source))
     args.batch_size, args.micro_batch_size, args.seq_len = batch
     recipe = loop.Recipe(**{field.name: getattr(args, field.name) for field in fields(loop.Recipe)})
     trainer = recipe.trainer(model, setup.dtype)
@@ -150,13 +151,12 @@ def _model_or_run(args: Namespace) -> str:
     return args.model
 
 
-def _batch(args: Namespace, setup: Setup) -> flags.Batch:
+def _batch(args: Namespace, setup: Setup, tokenizer: "Tokenizer | None") -> flags.Batch:
     """It is checked against the layout, the memory and the model's context."""
-    from dsv3.data.batches import ready_made_length
     from dsv3.data.token_files import rows_shape
     from dsv3.parallel.build import require_step_room
 
-    args.seq_len = args.seq_len or ready_made_length(args.data)
+    args.seq_len = args.seq_len or data_flags.usual_length(args, setup, tokenizer)
     shape = rows_shape(args.data)
     origin = f"{args.data} has shape {shape}, a sequence a row. " if shape else ""
     try:
@@ -184,7 +184,7 @@ def _opening(job: "Run", args: Namespace, setup: Setup) -> Iterator[str]:
         yield f"Resuming from the checkpoint of step {job.position.step}"
     elif args.resume:
         yield f"No checkpoint in {job.out} to resume from; starting at step 1"
-    if not (job.position.step or setup.folder):
+    if not (job.position.step or setup.source):
         yield "The weights are random; for trained ones, give --model a folder or hub name"
     if not args.data:
         yield "The text is a sample, from Python's manual; to train on your own, give --data"
@@ -207,7 +207,7 @@ def _finish(job: "Run", args: Namespace, signals: Signals, backend: str) -> int:
     say(ending, aside=args.json)
     if args.json:
         report = {"out": str(job.out), "backend": backend, "finished": not job.stopped_by}
-        print_json(report | job.position.metrics)
+        print_json(report | job.data[0].counts | job.position.metrics)
     if lost := signals.stdout.error:
         say(f"Standard output cannot be written: {lost.strerror}. {ending}", aside=True)
     on_rank_zero(lambda: None)  # Once a rank exits with a status, torchrun ends the others.

@@ -26,6 +26,7 @@ class Options:
     end_tokens: Collection[int] = ()
     speculate: bool = False
     chunk: int = CHUNK
+    stop: Callable[[list[int]], bool] | None = None  # Whether these new tokens end a sequence.
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Completion:
                 "NaN, or overflow in this dtype."
             )
         self.tokens.append(token)
-        if token in options.end_tokens:
+        if token in options.end_tokens or (options.stop and options.stop(self.tokens)):
             self.finish = "end"
         elif len(self.tokens) == options.max_new_tokens:
             self.finish = "length"

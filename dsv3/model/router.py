@@ -90,8 +90,7 @@ def balance_loss(
     live: Tensor,
     config: Config,
     whole: Callable[[Tensor], Tensor] = lambda n: n,
-    documents: tuple[Tensor, int]
-    | None = None,  # Each token's [B, S], and the most in a row.
+    documents: tuple[Tensor, int] | None = None,  # Each token's [B, S], and the most in a row.
 ) -> Tensor:
     """(17) without α, summed over each row's documents: [B]. Even use of the experts gives 1 each.
 
