@@ -25,7 +25,7 @@ class Exchange:
     device: torch.device
 
     def run(self, work: Round, part: Part) -> Results:
-        """Every rank of the round's axes must call this, and take all the results."""
+        """Every rank of the round's axes must call this, and use each result before the next."""
         if work.copied:
             return self._among_copies(work, part)
         if work.cut:
@@ -35,14 +35,17 @@ class Exchange:
     def _among_copies(self, work: Round, part: Part) -> Results:
         axis = work.copied[0]
         shares = _by_worker(work.jobs, axis)
-        done = dict(self.run(Round(work.copied[1:], work.cut, shares[axis.index]), part))
+        sizes = [[job.size for job in share] for share in shares]
+        own = self._empty(sum(sizes[axis.index]))
+        places = dict(zip(shares[axis.index], own.split(sizes[axis.index]), strict=True))
+        for job, result in self.run(Round(work.copied[1:], work.cut, shares[axis.index]), part):
+            places[job].copy_(result)
+        incoming = self._empty(max(map(sum, sizes)))
         for index, share in enumerate(shares):
-            if jobs := [job for job in share if job.size]:
-                sizes = [job.size for job in jobs]
-                own = index == axis.index
-                flat = torch.cat([done.pop(j) for j in jobs]) if own else self._empty(sum(sizes))
+            if total := sum(sizes[index]):
+                flat = own if index == axis.index else incoming[:total]
                 dist.broadcast(flat, axis.ranks[index], axis.group)
-                yield from zip(jobs, flat.split(sizes), strict=True)
+                yield from zip(share, flat.split(sizes[index]), strict=True)
 
     def _among_shards(self, work: Round, part: Part) -> Results:
         axis, me = work.cut[0], work.cut[0].index

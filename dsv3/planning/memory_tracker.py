@@ -19,7 +19,7 @@ from dsv3.parallel.state import parallel_of
 from dsv3.planning.sites import Sites
 from dsv3.planning.values import tensors_in
 from dsv3.planning.watcher import Watcher
-from dsv3.torch_private import running_node_number
+from dsv3.torch_private import op_name, running_node_number
 
 ACTIVATIONS = "dense", "expert"
 TEMPORARY = "gathered_weights", "dispatch", "logits", "other"
@@ -134,6 +134,9 @@ class MemoryTracker(Watcher):
         for tensor in tensors_in(result):
             if id(storage := tensor.untyped_storage()) not in given:
                 self._allocate(storage, self._kind())
+        if "reduce_scatter" in op_name(op) and op.namespace == "c10d" and args[1].is_cpu:
+            copy = Allocation(args[1].nbytes, self._kind(), len(self.parts))  # Gloo reduces a copy.
+            self.segment.changes += [(copy, copy.size), (copy, -copy.size)]
 
     def _kind(self) -> str:
         if self.parallel.layout.zero == 3 and _called_by_fsdp():

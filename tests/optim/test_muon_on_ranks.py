@@ -1,16 +1,20 @@
 """Muon and QK-Clip under each kind of layout, against one rank."""
 
+import os
 from collections import Counter
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import dsv3
 from dsv3 import Config, DeepseekV3, Layout, Trainer, parallelize
 from dsv3.lora.attach import add_lora, excite
 from dsv3.optim import assignment, muon
 from dsv3.parallel.shards import local_shards
+from tests.checkpoint import runs
 from tests.optim.cases import error
 from tests.parallel.layouts import AWKWARD
 from tests.ranks import on_ranks
@@ -117,3 +121,27 @@ def assert_as_one_rank(case, ranks):
 def test_one_ranks_run_with_each_matrix_orthogonalised_once(count, cases):
     for case, *ranks in zip(cases, *on_ranks(count, checks, cases), strict=True):
         assert_as_one_rank(case, ranks)
+
+
+def resume(folder, flags):
+    """A whole run; its second half again under the same layout; and that under another."""
+    folder, rank = Path(folder), dist.get_rank()
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    runs.train(folder / "whole", *flags, "--zero=1")
+    for name, layout in ("same", "--zero=1"), ("other", "--tp=2"):
+        if rank == 0:
+            runs.copy_at_step_2(folder / "whole", folder / name)
+        dist.barrier()
+        runs.train(folder / name, *flags, layout, "--resume")
+
+
+@pytest.mark.sweep
+def test_it_resumes_to_the_same_bits_and_under_another_layout(tmp_path):
+    runs.write_tokens(tmp_path)
+    on_ranks(2, resume, str(tmp_path), ["--optimizer=muon", "--qk-clip=0.05"])
+    runs.assert_same_run(tmp_path / "same", tmp_path / "whole")
+    other, whole = (runs.saved_tensors(tmp_path / name) for name in ("other", "whole"))
+    trained = [name for name in whole if not name.startswith("random")]
+    torch.testing.assert_close(
+        *([x[n] for n in trained] for x in (other, whole)), rtol=0, atol=2e-5
+    )
