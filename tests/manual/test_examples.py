@@ -1,3 +1,4 @@
+import json
 import runpy
 import sys
 
@@ -34,13 +35,53 @@ def test_fine_tuning_lowers_the_loss_on_its_text(short_run, tmp_path):
     assert after < before - 0.3 and (tmp_path / "tuned/tokenizer.json").exists()
 
 
+def on_two_ranks(name, *arguments):
+    command = torchrun(2, *arguments)
+    at = command.index("dsv3.run")
+    command[at - 1 : at + 1] = [ROOT / "examples" / name]
+    done = run(command)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def last_numbers(name, ranks, capsys, *arguments):
+    """The number at the end of each line that the example prints."""
+    if ranks == 1:
+        example(name)(*arguments)
+    printed = capsys.readouterr().out if ranks == 1 else on_two_ranks(name, *arguments)
+    return [float(line.split()[-1]) for line in printed.splitlines() if line[:1].islower()]
+
+
+ONE_OR_TWO = pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+
+
+@ONE_OR_TWO
+def test_dpo_raises_the_margin(ranks, short_run, tmp_path, capsys):
+    pairs = [
+        {"prompt": f"Is {n} odd?", "chosen": " Yes.", "rejected": " Hm"} for n in range(1, 17, 2)
+    ]
+    (file := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    margins = last_numbers("dpo.py", ranks, capsys, short_run / "model", file, tmp_path / "out")
+    assert 0 < margins[0] < margins[1] < margins[2]
+    rows = torch.tensor([list(b"Is 3 odd? Yes."), list(b"Is 3 odd? Hm..")])
+    before, after = (
+        dsv3.Trainer(dsv3.load_pretrained(folder)).log_probs(rows)
+        for folder in (short_run / "model", tmp_path / "out")
+    )
+    assert (after - before)[0, 8:].sum() > (after - before)[1, 8:11].sum()
+
+
+@ONE_OR_TWO
+def test_grpo_raises_the_reward(ranks, short_run, tmp_path, capsys):
+    (file := tmp_path / "prompts.txt").write_text("A word: \nAnd one more word: \n")
+    rewards = last_numbers("grpo.py", ranks, capsys, short_run / "model", file, tmp_path / "out")
+    assert sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.1, rewards
+
+
 @pytest.mark.slow
 def test_fine_tuning_runs_on_two_ranks(short_run, tmp_path):
-    command = torchrun(2, short_run / "model", ROOT / "README.md", tmp_path)
-    at = command.index("dsv3.run")
-    command[at - 1 : at + 1] = [ROOT / "examples/fine_tune.py"]
-    done = run(command)
-    assert done.returncode == 0 and done.stdout.count("step 10 ") == 1, done.stderr
+    printed = on_two_ranks("fine_tune.py", short_run / "model", ROOT / "README.md", tmp_path)
+    assert printed.count("step 10 ") == 1
     assert dsv3.load_pretrained(tmp_path).config == dsv3.Config.load(short_run / "model")
 
 

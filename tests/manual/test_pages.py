@@ -91,7 +91,7 @@ def test_each_equation_names_a_function_that_exists():
     places = " ".join(row.split("|")[-2] for row in table.splitlines())
     names = re.findall(r"`(\w+\.\w+)`", places)
     known = {name: import_module(f"dsv3.model.{name}") for name in ("rope", "router")}
-    for module in "model.attention", "model.block", "backends", "training.objective":
+    for module in "model.attention", "model.block", "backends", "training.micro_batch":
         known |= vars(import_module(f"dsv3.{module}"))
     known |= vars(known["router"])
     assert len(names) > 10 and all(attrgetter(*names)(SimpleNamespace(**known)))
