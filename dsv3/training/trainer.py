@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from dsv3.errors import NotFiniteError, UsageError
 from dsv3.fp8.linears import Copies
+from dsv3.lora.attach import lora_of
 from dsv3.model.transformer import DeepseekV3
 from dsv3.optim.choice import build_optimizer
 from dsv3.optim.clipping import clip_gradients, gradient_norm
@@ -206,7 +207,7 @@ class Trainer:
         self._masters.clear()
         load = torch.stack([run.load for run in self._passes]).sum(0)
         self._passes.clear()
-        adapting = getattr(self.model, "lora", None)  # An adapter's format has no place for a bias.
+        adapting = lora_of(self.model)  # An adapter's format has no place for a bias.
         for layer, router in self.model.routers().items():
             learns = not adapting and any(id(p) in trained for p in router.parameters())
             if learns or self.update_frozen_bias:

@@ -50,6 +50,10 @@ def test_its_blocks_run_in_order(page, whole, short_run, tmp_path, monkeypatch):
     if not (whole and any("--out runs/short" in c for b in blocks(page) for c in b.commands)):
         shutil.copytree(short_run, "runs/short")
     names = {}
+    if page.name == "README.md":  # Its folder and conversations are the guide's stand-ins.
+        shutil.copytree(short_run / "model", "stand-in")
+        guide = next(b for b in blocks(ROOT / "docs/fine-tuning.md") if b.language == "python")
+        exec(guide.text.replace("runs/short/model", "stand-in"), {})
     for block in blocks(page):
         if block.note.startswith("not run"):
             continue
