@@ -78,6 +78,12 @@ class Config:
     # The fields of a config.json that this class does not declare. They are saved again.
     extra: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
+    index_topk: int | None = size(None)  # The keys that a query attends to. None has no indexer.
+    index_n_heads: int = size(64)
+    index_head_dim: int = size(128)
+    indexer_rope_interleave: bool = False
+    indexer_types: tuple[str, ...] | None = None  # "full" or "shared", by layer. None is all full.
+
     def __post_init__(self) -> None:
         check_fields(self)
         object.__setattr__(self, "q_lora_rank", self.q_lora_rank or None)
@@ -93,6 +99,11 @@ class Config:
         """The row of the embedding that gets no gradient, as in transformers."""
         pad, rows = self.extra.get("pad_token_id"), self.vocab_size
         return pad % rows if type(pad) is int and -rows <= pad < rows else None
+
+    def has_indexer(self, layer: int) -> bool:
+        """A layer of a sparse model that has none attends to the last indexer's choice of keys."""
+        shared = (self.indexer_types or ())[layer : layer + 1] == ("shared",)
+        return bool(self.index_topk) and not (shared and layer < self.num_hidden_layers)
 
     @classmethod
     def load(cls, source: str | Path) -> Self:
