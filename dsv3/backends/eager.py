@@ -25,6 +25,11 @@ class Backend:
     sort = staticmethod(twins.sort)
     gather = staticmethod(twins.gather)
     combine = staticmethod(twins.combine)
+    # Sparse attention's equations are written out in its twins.
+    index_topk = staticmethod(twins.index_topk)
+    index_scores = staticmethod(twins.index_scores)
+    sparse_attention = staticmethod(twins.sparse_attention)
+    attention_mass = staticmethod(twins.attention_mass)
     fp8: Any = twins.fp8  # What `Fp8Backend` quantises and multiplies with.
 
     def on(self, device: torch.device) -> "Backend":

@@ -74,7 +74,7 @@ def run(args: Namespace) -> int:
     setup = set_up(args)
     from dsv3.generation.api import checked_prompts
     from dsv3.generation.batch import check_supported, require_cache_room
-    from dsv3.generation.cache import cache_shape
+    from dsv3.generation.cache import cache_elements
 
     check_supported(setup.config, setup.layout, args.speculate)
     tokenizer = _tokenizer(args, setup)
@@ -83,7 +83,7 @@ def run(args: Namespace) -> int:
     options = _options(args, setup, tokenizer)
     # Before any weights are fetched, for the fewest prompts that a rank gets and the shortest.
     least = len(prompts) // (setup.layout.dp or 1), min(map(len, prompts)) + args.max_new_tokens
-    require_cache_room(cache_shape(setup.config, *least), setup.dtype, setup.device)
+    require_cache_room(cache_elements(setup.config, *least), setup.dtype, setup.device)
     model = setup.model()
     fresh = " (fresh weights)" * (not setup.source)
     adapted = f" and {setup.adapter.path}" if setup.adapter else ""

@@ -3,7 +3,6 @@
 Nothing here waits on the host, so all of it also runs on meta tensors.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -13,8 +12,16 @@ from torch import Tensor
 
 from dsv3.config import Config
 from dsv3.errors import UsageError
-from dsv3.generation.cache import absorbed_core, cache_shape, prefill_core, require_cached_attention
+from dsv3.generation.cache import (
+    absorbed_core,
+    cache_elements,
+    cache_shape,
+    indexer_layers,
+    prefill_core,
+    require_cached_attention,
+)
 from dsv3.generation.sampling import Sampling
+from dsv3.generation.selection import CachedSelection
 from dsv3.inputs.given import Given, expert_layers
 from dsv3.model.attention import Core
 from dsv3.model.context import Context
@@ -72,9 +79,9 @@ def check_supported(config: Config, layout: Layout, speculate: bool = False) -> 
         )
 
 
-def require_cache_room(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+def require_cache_room(elements: int, dtype: torch.dtype, device: torch.device) -> None:
     fix = "Ask for fewer new tokens, or give fewer prompts at a time."
-    require_room(math.prod(shape) * dtype.itemsize, device, "its cache", fix)
+    require_room(elements * dtype.itemsize, device, "its cache", fix)
 
 
 class Cached(Context):
@@ -126,9 +133,13 @@ class Batch:
 
         device, dtype = next(model.parameters()).device, compute_dtype(model)
         longest = max(map(len, prompts))
-        shape = cache_shape(config, len(prompts), longest + new_tokens, speculate)
-        require_cache_room(shape, dtype, device)
-        self.cache = torch.zeros(shape, dtype=dtype, device=device)
+        sizes = config, len(prompts), longest + new_tokens, speculate
+        require_cache_room(cache_elements(*sizes), dtype, device)
+        self.cache = torch.zeros(shape := cache_shape(*sizes), dtype=dtype, device=device)
+        self.index_keys = {
+            layer: self.cache.new_zeros(*shape[1:3], config.index_head_dim)
+            for layer in indexer_layers(config, speculate)
+        }
         self.rotary = rotary_at(torch.arange(shape[2], device=device), config)
 
         ints = partial(torch.tensor, dtype=torch.int64, device=device)
@@ -149,6 +160,9 @@ class Batch:
         last = self.lengths[rows, None].clamp(max=stop) - 1  # [B, 1]
 
         def core(layer: int) -> Core:
+            if self.index_keys:
+                positions = torch.arange(start, stop, device=last.device).expand(len(last), -1)
+                return self._selection(context, layer, rows, positions, stop)
             return partial(prefill_core, self.cache[layer, rows], start)
 
         context = Cached(self.model, rotary, core, self.tp)
@@ -174,6 +188,8 @@ class Batch:
         rotary = Rotary(self.rotary.cos[positions], self.rotary.sin[positions])
 
         def core(layer: int) -> Core:
+            if self.index_keys:
+                return self._selection(context, layer, slice(None), positions, reach)
             return partial(absorbed_core, self.cache[layer], positions, reach)
 
         context = Cached(self.model, rotary, core, self.tp)
@@ -190,6 +206,12 @@ class Batch:
         draft = self.sampling.pick(logits, self.keys, positions.gather(1, right) + 1)
         self._advance(torch.cat([new.gather(1, right), draft], 1), 1 + right)
         return torch.cat([new, right], 1)
+
+    def _selection(
+        self, context: Cached, layer: int, rows: slice, positions: Tensor, reach: int | None
+    ) -> Core:
+        keys = self.index_keys[layer][rows] if layer in self.index_keys else None
+        return CachedSelection(context.chosen, self.cache[layer, rows], keys, positions, reach)
 
     def _routing(self, context: Cached) -> Tensor:
         assert context.hidden is not None

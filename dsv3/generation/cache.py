@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.fp8.weights import HeldLinear
+from dsv3.inputs.selection import by_head
 from dsv3.lora.modules import LoraLinear
 from dsv3.model.attention import Attention
 from dsv3.model.layers import Linear
@@ -24,6 +25,19 @@ def cache_shape(
     """[layers, B, L, C+R]. Drafting adds a layer, and a place for the draft."""
     width = config.kv_lora_rank + config.qk_rope_head_dim
     return config.num_hidden_layers + speculate, sequences, tokens + speculate, width
+
+
+def indexer_layers(config: Config, speculate: bool = False) -> list[int]:
+    """The layers that also keep an indexer's key for each token."""
+    return [
+        layer for layer in range(config.num_hidden_layers + speculate) if config.has_indexer(layer)
+    ]
+
+
+def cache_elements(config: Config, sequences: int, tokens: int, speculate: bool = False) -> int:
+    layers, rows, places, width = cache_shape(config, sequences, tokens, speculate)
+    keys = len(indexer_layers(config, speculate)) * config.index_head_dim
+    return rows * places * (layers * width + keys)
 
 
 def require_cached_attention(layers: nn.ModuleDict) -> None:
@@ -70,17 +84,17 @@ def absorbed_core(
         return _through_the_module(cache[:, :reach], positions, attention, q)
     to_keys, to_values = up_projections(attention)
     q_plain, q_rope = q.split([to_keys.shape[1], k_rope.shape[-1]], -1)
-    absorbed, linear = _by_head(q_plain, to_keys), attention.kv_b_proj
+    absorbed, linear = by_head(q_plain, to_keys), attention.kv_b_proj
     if isinstance(linear, LoraLinear):  # Its factors are absorbed one after the other.
         a = local(linear.lora_A).type_as(q) * linear.lora_scales["lora_A"]
         b_keys, b_values = _heads(local(linear.lora_B).type_as(q), attention)
-        absorbed = absorbed + _by_head(q_plain, b_keys) @ a
+        absorbed = absorbed + by_head(q_plain, b_keys) @ a
     q = torch.cat([absorbed, q_rope], -1).type_as(cache)
     mixed = attention.backend.attend_latent(
         q, cache[:, :reach], positions, latent.shape[-1], attention.scale
     )
-    heads = _by_head(mixed, to_values.mT)
-    return heads + _by_head(mixed @ a.T, b_values.mT) if isinstance(linear, LoraLinear) else heads
+    heads = by_head(mixed, to_values.mT)
+    return heads + by_head(mixed @ a.T, b_values.mT) if isinstance(linear, LoraLinear) else heads
 
 
 def _through_the_module(
@@ -107,12 +121,6 @@ def up_projections(attention: Attention) -> tuple[Tensor, Tensor]:
 
 def _heads(rows: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
     """Each head's rows for its keys, and those for its values."""
-    by_head = rows.view(-1, attention.kv_width, rows.shape[-1])
+    heads = rows.view(-1, attention.kv_width, rows.shape[-1])
     plain = attention.config.qk_nope_head_dim
-    return by_head[:, :plain], by_head[:, plain:]
-
-
-def _by_head(x: Tensor, weights: Tensor) -> Tensor:
-    """[B, S, H, in] by [H, in, out] -> [B, S, H, out]."""
-    out = torch.bmm(x.flatten(0, 1).transpose(0, 1), weights)
-    return out.transpose(0, 1).view(*x.shape[:3], -1)
+    return heads[:, :plain], heads[:, plain:]

@@ -50,9 +50,9 @@ class Mask:
         names = "attend", "keys_values"
         if any(getattr(self.served, name, None) is not getattr(plain, name) for name in names):
             raise UsageError(
-                f"Layer {index} has an attention of your own, which position_ids, attention_mask "
-                "and qk_clip can't reach. Pass the `core` argument on to our attention and keep "
-                "its `attend` and `keys_values`, or go without those."
+                f"Layer {index} has an attention of your own, which position_ids, attention_mask, "
+                "qk_clip and sparse attention can't reach. Pass the `core` argument on to our "
+                "attention and keep its `attend` and `keys_values`, or go without those."
             )
 
 

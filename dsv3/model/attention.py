@@ -1,6 +1,7 @@
 """Multi-head latent attention: equations (1) to (11)."""
 
 from collections.abc import Callable
+from functools import partial
 
 from einops import rearrange
 from torch import Tensor, nn
@@ -9,6 +10,8 @@ from dsv3.backends import Backend
 from dsv3.backends.eager import whole_keys
 from dsv3.config import Config
 from dsv3.inputs.mask import CAUSAL, Mask
+from dsv3.inputs.selection import Selection
+from dsv3.model.indexer import Indexer
 from dsv3.model.layers import Linear, RMSNorm
 from dsv3.model.rope import Rotary, softmax_scale
 
@@ -27,7 +30,7 @@ def whole_sequence(
 
 
 class Attention(nn.Module):
-    def __init__(self, config: Config, backend: Backend) -> None:
+    def __init__(self, config: Config, backend: Backend, layer: int = 0) -> None:
         super().__init__()
         c = self.config = config
         hidden, heads = c.hidden_size, c.num_attention_heads
@@ -44,6 +47,7 @@ class Attention(nn.Module):
         self.kv_a_layernorm = RMSNorm(c.kv_lora_rank, LATENT_EPS, backend)
         self.kv_b_proj = Linear(c.kv_lora_rank, heads * self.kv_width, backend)  # W^UK, W^UV
         self.o_proj = Linear(heads * c.v_head_dim, hidden, backend)  # W^O
+        self.indexer = Indexer(c, backend) if c.has_indexer(layer) else None
         self.fan_out = nn.Identity()
         self.core: Callable[..., Tensor] = whole_sequence  # A `Core` that also takes a `Mask`.
         self.scale, self.backend = softmax_scale(c), backend
@@ -55,6 +59,8 @@ class Attention(nn.Module):
         latent, k_rope = self.kv_a_proj_with_mqa(x).split([c.kv_lora_rank, c.qk_rope_head_dim], -1)
         latent = self.fan_out(self.kv_a_layernorm(latent))  # (1)
         k_rope = self.rotate(self.fan_out(k_rope).unsqueeze(2), rotary).squeeze(2)  # (3)
+        if self.indexer is not None:  # V3.2's sparse attention.
+            core = partial(core or Selection(), index=self.indexer(x, q_latent, rotary))
         heads = (core or self.core)(self, q, latent, k_rope)  # (10)
         return self.o_proj(heads.flatten(2))  # (11)
 

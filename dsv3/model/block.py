@@ -17,7 +17,7 @@ class Block(nn.Module):
         super().__init__()
         hidden, eps = config.hidden_size, config.rms_norm_eps
         self.input_layernorm = RMSNorm(hidden, eps, backend)
-        self.self_attn = Attention(config, backend)
+        self.self_attn = Attention(config, backend, index)
         self.post_attention_layernorm = RMSNorm(hidden, eps, backend)
         dense = index < config.first_k_dense_replace
         self.mlp = MLP(hidden, config.intermediate_size, backend) if dense else MoE(config, backend)

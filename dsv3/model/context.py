@@ -10,6 +10,7 @@ from dsv3.config import Config
 from dsv3.inputs.given import Given, expert_layers
 from dsv3.inputs.mask import Mask
 from dsv3.inputs.replay import Replaying
+from dsv3.inputs.selection import Selection
 from dsv3.model.attention import Attention, Core
 from dsv3.model.rope import Rotary, rotary_at
 from dsv3.model.router import Routing
@@ -41,8 +42,10 @@ class Context:
     def __init__(self, model: "DeepseekV3", rotary: Rotary | None = None) -> None:
         self.model = model
         self.rotary = rotary  # The positions, as angles. By default they count from 0.
+        self.length = 0  # Of the whole rows.
         self.given = Given()  # For the tokens of the call and, after `inputs`, for this rank's.
         self.experts: dict[int, Tensor] = {}  # Each MoE layer's choices [B, S, K], once it has run.
+        self.chosen: Tensor | None = None  # The keys of the latest sparse layer, [B, S, top-k].
         self.hidden: Tensor | None = None  # What the head reads, once the layers have run.
 
     def give(self, given: Given) -> None:
@@ -52,7 +55,7 @@ class Context:
 
     def inputs(self, tokens: Tensor) -> Tensor:
         """The tokens [B, S] that this rank embeds."""
-        positions = self.given.positions
+        self.length, positions = self.length or tokens.shape[1], self.given.positions
         if positions is None and self.rotary is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
         if positions is not None:
@@ -75,13 +78,22 @@ class Context:
         h, routing = self.model.call_layer(block, *inputs, self.rotary, core)
         if isinstance(core, Mask):
             core.require_served(index, Attention)
+            self.attended(index, core)
         if routing:
             self.routed(index, routing)
         return h
 
     def core(self, index: int) -> Core | None:
         """What this layer attends with in place of its own core, such as a KV cache."""
-        return None if self.given.first_keys is None else Mask(self.given.first_keys)
+        config, first_keys = self.model.config, self.given.first_keys
+        if not config.index_topk:
+            return None if first_keys is None else Mask(first_keys)
+        shared = None if config.has_indexer(index) else self.chosen
+        return Selection(first_keys, shared, dense=self.length <= config.index_topk)
+
+    def attended(self, index: int, core: Mask) -> None:
+        if isinstance(core, Selection):  # Recomputation keeps the core, and chooses again.
+            self.chosen, core.chosen = core.chosen, None
 
     def routed(self, index: int, routing: Routing) -> None:
         self.experts[index] = routing.experts

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dsv3.backends import Backend
-from dsv3.model.roles import GAIN, MATRIX
+from dsv3.model.roles import BIAS, GAIN, MATRIX
 
 
 class Embedding(nn.Embedding):
@@ -23,6 +23,23 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.backend.linear(x, self.weight)
+
+
+class FloatLinear(nn.Module):
+    """Its product is float32 in any model."""
+
+    roles = {"weight": MATRIX}
+
+    def __init__(self, inputs: int, outputs: int, backend: Backend) -> None:
+        super().__init__()
+        self.weight, self.backend = nn.Parameter(torch.empty(outputs, inputs)), backend
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.backend.float_linear(x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
+
+
+class LayerNorm(nn.LayerNorm):
+    roles = {"weight": GAIN, "bias": BIAS}
 
 
 class RMSNorm(nn.Module):

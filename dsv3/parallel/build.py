@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 
 import torch
+from torch import nn
 
 from dsv3.config import Config
 from dsv3.config.lora import Lora
 from dsv3.fp8.backend import require_fp8
 from dsv3.fp8.weights import hold_in_fp8
 from dsv3.lora.attach import attach
+from dsv3.model.indexer import Indexer
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel import launch
 from dsv3.parallel.capacity import SHRINK, activation_bytes, require_room
@@ -28,6 +30,7 @@ def build(
     training: bool = False,
     fp8: Mapping[str, torch.dtype] | None = None,
     lora: Lora | None = None,
+    indexer_warmup: bool = False,
 ) -> DeepseekV3:
     """A model whose weights are allocated but not filled: load them, or call `fill_fresh`.
 
@@ -42,6 +45,8 @@ def build(
         hold_in_fp8(model, fp8)
     if lora:
         attach(model, lora)
+    if indexer_warmup:
+        keep_indexers_learning(model)
     if layout:
         layout = layout.resolve(launch.world_size(), config)
         shard(model, layout, launch.join(device))
@@ -62,6 +67,7 @@ def require_step_room(
     dtype: torch.dtype,
     fp8: bool = False,
     lora: Lora | None = None,
+    indexer_warmup: bool = False,
 ) -> None:
     """Refuses a training step that can't fit, from the config alone and without other ranks.
 
@@ -71,6 +77,8 @@ def require_step_room(
         model = DeepseekV3(config, "eager", seed=0)
     if lora:
         attach(model, lora)
+    if indexer_warmup:
+        keep_indexers_learning(model)
     trained, frozen = (
         sum(p.numel() for p in model.parameters() if p.requires_grad == learns)
         // layout.least_world_size
@@ -80,11 +88,23 @@ def require_step_room(
     _require_weights(trained * _training_bytes(layout) + frozen, device, training=True)
     size, micro_size, seq_len = batch
     needed = activation_bytes(config, layout, micro_size * seq_len, 1 if fp8 else dtype.itemsize)
+    needed *= not indexer_warmup  # Then no layer keeps anything for backward.
     needed += trained * dtype.itemsize + frozen
     needed += size // (layout.dp or 1) * seq_len * torch.int64.itemsize
     what = f"a step of {size} × {seq_len} tokens, in micro-batches of {micro_size},"
     fix = "Use a shorter --seq-len, or a smaller --batch-size or --micro-batch-size."
     require_room(needed, device, what, fix, "batch")
+
+
+def indexer_ids(model: nn.Module) -> set[int]:
+    return {id(p) for m in model.modules() if isinstance(m, Indexer) for p in m.parameters()}
+
+
+def keep_indexers_learning(model: nn.Module) -> None:
+    """Freeze every other weight."""
+    learning = indexer_ids(model)
+    for p in model.parameters():
+        p.requires_grad_(p.requires_grad and id(p) in learning)
 
 
 def _training_bytes(layout: Layout | None) -> int:

@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from dsv3.errors import UsageError
 from dsv3.inputs.given import Given
+from dsv3.inputs.selection import Selection
+from dsv3.model.attention import Core
 from dsv3.model.context import Context, RunStage
 from dsv3.model.rope import Rotary, rotary_at
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.collectives import Split
 from dsv3.parallel.context import all_positions, own_positions
 from dsv3.parallel.pipeline.schedules import relay
+from dsv3.parallel.selection import ShardedSelection
 from dsv3.parallel.state import Parallel, compute_dtype
 from dsv3.parallel.tensor.vocabulary import whole_vocabulary
 from dsv3.torch_private import call_eagerly, forward_hooks, tree_leaves
@@ -30,18 +33,25 @@ class ShardedContext(Context):
         self.parallel = parallel
 
     def inputs(self, tokens: Tensor) -> Tensor:
-        self.shape, self.own = tokens.shape, own_part(tokens, self.parallel)
-        self.rotary = own_rotary(tokens, self.model, self.parallel)
-        self.keep_own_given()
-        return super().inputs(self.own)
+        self.shape, self.rotary = tokens.shape, own_rotary(tokens, self.model, self.parallel)
+        return self.keep_own(own_part(tokens, self.parallel))
 
-    def keep_own_given(self) -> None:
-        """Attention sees this `cp` rank's tokens, and the router this `sp` rank's of those."""
+    def keep_own(self, tokens: Tensor) -> Tensor:
+        """Attention sees this `cp` rank's `tokens`, and the router this `sp` rank's of those."""
+        self.own, self.length = tokens, self.shape[1]
         *of_attention, experts = self.given
         if experts is not None:
             experts = Split(self.parallel.sequence_axis)(own_part(experts, self.parallel, -1))
         own = Given(*of_attention).map(partial(own_part, parallel=self.parallel))
         self.given = own._replace(experts=experts)
+        return super().inputs(tokens)
+
+    def core(self, index: int) -> Core | None:
+        if not isinstance(core := super().core(index), Selection):
+            return core
+        return ShardedSelection(
+            core, self.own, self.parallel.mesh["cp"], self.parallel.sequence_axis
+        )
 
     def stages(self, run: RunStage) -> Tensor:
         hidden = empty_hidden(self.own, self.model, self.parallel)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import Shard
 
 from dsv3.fp8.linears import holds_fp8
 from dsv3.lora.attach import lora_of
+from dsv3.model.indexer import Indexer
 from dsv3.model.moe import Experts
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.state import Parallel
@@ -47,6 +48,8 @@ def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
         for module in block.modules():
             if isinstance(module, Experts):
                 shard(module, mesh.expert["edp"])
+            elif isinstance(module, Indexer):  # Backward may reach it, and not its layer.
+                shard(module, mesh.dense["dp_cp"])
         shard(block, mesh.dense["dp_cp"])
     shard(model, mesh.dense["dp_cp"])  # The embedding, the final norm and the head.
     model.register_forward_pre_hook(_sum_in_float32)

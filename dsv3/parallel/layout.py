@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from dsv3.config import Config
 from dsv3.errors import UsageError
@@ -102,11 +103,13 @@ class Layout:
 
     def _check_stages(self, config: Config) -> None:
         layers, each = config.num_hidden_layers, self._usual_stages_a_rank
+        starts = stage_starts(config)
         if self.split is None:
-            if self.stages > layers:
+            if self.stages > len(starts):
+                groups = f", in {len(starts)} groups that share an indexer" * (len(starts) < layers)
                 raise UsageError(
                     f"pp={self.pp} with {self.schedule} makes {self.stages} stages, but the model "
-                    f"has {layers} layers; use pp={max(1, layers // each)} or less."
+                    f"has {layers} layers{groups}; use pp={max(1, len(starts) // each)} or less."
                 )
             return
         count = len(self.split)
@@ -122,6 +125,11 @@ class Layout:
             raise UsageError(
                 f"split {','.join(map(str, self.split))} must add up to the model's {layers} "
                 "layers, with at least one in each stage but the first and the last."
+            )
+        if cut := sorted(set(accumulate(self.split)) - {*starts, layers}):
+            raise UsageError(
+                f"split starts a stage at layer {cut[0]}, which shares an earlier layer's indexer. "
+                f"Start each stage at layer {_listed(starts)}."
             )
 
     def accepts(self, micro_batches: int) -> bool:
@@ -152,6 +160,12 @@ class Layout:
                 f"data-parallel rank; use {_listed(sizes)}."
             )
         return wanted or sizes[-1]
+
+
+def stage_starts(config: Config) -> list[int]:
+    """The layers at which a pipeline stage can start. No indexer's choice passes between stages."""
+    layers = range(config.num_hidden_layers)
+    return [layer for layer in layers if not config.index_topk or config.has_indexer(layer)]
 
 
 def _factors(number: int) -> list[int]:

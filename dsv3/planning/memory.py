@@ -17,7 +17,7 @@ from dsv3.checkpoint.hf.names import layer_of
 from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.files import brief
-from dsv3.generation.cache import cache_shape
+from dsv3.generation.cache import cache_elements
 from dsv3.model.context import Stage
 from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
@@ -61,7 +61,7 @@ def count_parameters(model: DeepseekV3) -> dict[str, int]:
 def cache_bytes(job: Job) -> int:
     """What generating would keep for a data-parallel rank's share of the batch, on each rank."""
     sequences = job.batch_size // (job.layout.dp or 1)
-    return torch.Size(cache_shape(job.config, sequences, job.seq_len)).numel() * job.dtype.itemsize
+    return cache_elements(job.config, sequences, job.seq_len) * job.dtype.itemsize
 
 
 def estimate(

@@ -3,17 +3,32 @@
 import warnings
 
 from dsv3.checkpoint.hf.names import prediction_layers
+from dsv3.errors import UsageError
+from dsv3.lora.attach import lora_of
 from dsv3.model.transformer import DeepseekV3
 from dsv3.optim.master import Master
+from dsv3.parallel.build import indexer_ids, keep_indexers_learning
 from dsv3.torch_private import uncompiled
 
 
-def resting(model: DeepseekV3, masters: list[Master], predicted: bool) -> list[Master]:
-    """Those frozen since the Trainer was made and, unless they ran, the MTP modules'."""
+def resting(
+    model: DeepseekV3, masters: list[Master], predicted: bool, indexed: bool
+) -> list[Master]:
+    """Those frozen since the Trainer was made, and MTP modules and indexers that had no loss."""
     off = tuple(f"model.layers.{i}." for i in prediction_layers(model.config) if not predicted)
     named = uncompiled(model).named_parameters(remove_duplicate=False)
     used = {id(p) for name, p in named if p.requires_grad and not name.startswith(off)}
+    used -= set() if indexed else indexer_ids(model)
     return [master for master in masters if id(master.parameter) not in used]
+
+
+def freeze_all_but_indexers(model: DeepseekV3, weight: float) -> None:
+    if not model.config.index_topk:
+        raise UsageError("This model has no indexer to warm up. Set index_topk in its config.")
+    if lora_of(model) or not weight:
+        cause = "an indexer_weight of 0" if not weight else "LoRA"
+        raise UsageError(f"The indexer's warm-up trains the indexer itself. Go without {cause}.")
+    keep_indexers_learning(model)
 
 
 def warn_if_unfrozen(model: DeepseekV3, masters: list[Master]) -> None:

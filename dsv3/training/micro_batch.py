@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from dsv3.errors import UsageError
 from dsv3.inputs.mask import Mask
+from dsv3.inputs.selection import Selection
 from dsv3.model.attention import Core
-from dsv3.model.context import Context, RunStage, Stage
+from dsv3.model.context import RunStage, Stage
 from dsv3.model.router import Routing, balance_loss, count_choices
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.collectives import AllReduce, Split
@@ -25,6 +26,7 @@ from dsv3.parallel.forward import (
 )
 from dsv3.parallel.routing_record import stacked
 from dsv3.parallel.tensor.vocabulary import cross_entropy
+from dsv3.training.indexer_loss import IndexerLoss
 from dsv3.training.rows import Depth
 
 if TYPE_CHECKING:
@@ -43,12 +45,13 @@ class MicroBatch(ShardedContext):
         self.depth, *self.deeper = (Depth(*(t[self.rows] for t in depth)) for depth in step.depths)
         self.tokens = step.rows.tokens[self.rows, :-1]
         self.given = step.rows.given.map(lambda x: x[self.rows])
-        self.mask: Mask | None = None  # Of the layer that is running.
         self.shape = self.tokens.shape
         # A user's forward or hook gets real logits. Otherwise they never exist all at once.
         self.customised = is_customised(step.model, DeepseekV3)
         self.seeds: list[tuple[Tensor, Tensor]] = []  # Where else backward starts, and with what.
         self.added: list[tuple[Any, Tensor]] = []  # By auxiliary losses, and not yet weighed.
+        weight = step.terms.indexer_weight
+        self.indexer_loss = IndexerLoss(step.model.backend, step.parallel, weight, self.seeds)
 
     def run(self) -> Tensor:
         with ExitStack() as hooks:
@@ -81,12 +84,15 @@ class MicroBatch(ShardedContext):
                 "Under a Trainer, forward must call DeepseekV3.forward once: a second call would "
                 "count the other losses twice. Call forward_backward twice instead."
             )
-        self.keep_own_given()
         own = self.depth.inputs if tokens is self.tokens else own_part(tokens, self.parallel)
-        return Context.inputs(self, own)
+        return self.keep_own(own)
 
     def stages(self, run: RunStage) -> Tensor:
-        return run(self.stage, self.received)
+        h = self.received
+        if h is not None and self.step.terms.indexer_warmup:  # The schedule still wants a gradient.
+            self.seeds.append((h, torch.zeros_like(h)))
+            h = h.detach()
+        return run(self.stage, h)
 
     def layer(self, index: int, block: nn.Module, *inputs: Tensor) -> Tensor:
         h, step, number = inputs[0], self.step, self.number
@@ -95,15 +101,29 @@ class MicroBatch(ShardedContext):
             h.register_hook(lambda _: step.passed(index, number))
         h = super().layer(index, block, h, *inputs[1:])
         step.health[index] += 0 * h.detach().sum(dtype=torch.float32)
-        self._note_logits(index)
         self._weigh_in_layers()
         return h
 
     def core(self, index: int) -> Core | None:
-        if not self.step.terms.max_logits:
-            return super().core(index)
-        self.mask = Mask(self.given.first_keys, measures=True)
-        return self.mask
+        core, terms = super().core(index), self.step.terms
+        if isinstance(core, Selection):
+            core.teaches, core.dense = (
+                bool(terms.indexer_weight),
+                core.dense or terms.indexer_warmup,
+            )
+        return Mask(self.given.first_keys, measures=True) if terms.max_logits else core
+
+    def attended(self, index: int, core: Mask) -> None:
+        super().attended(index, core)
+        step = self.step
+        if isinstance(core, Selection) and core.attended:
+            layers = self.model.config.num_hidden_layers + len(self.deeper)
+            shares = self.depth.scored / (step.num_tokens * layers).float()
+            loss = self.indexer_loss.add(core, self.chosen, shares)
+            step.losses[step.names.index("indexer_loss")] += loss * self.parallel.sequence_axis.size
+            core.attended = None
+        if step.max_logits is not None:
+            self._note_logits(step.max_logits[index], core)
 
     def routed(self, index: int, routing: Routing) -> None:
         step, config = self.step, self.model.config
@@ -170,15 +190,16 @@ class MicroBatch(ShardedContext):
         """
         step = self.step
         total, gradients = step.losses.new_zeros(()), []
+        learns = step.training and not step.terms.indexer_warmup
         for x, targets, own_factors in self._chunks(h, factors):
-            losses = self._token_losses(x.requires_grad_(step.training), targets)
+            losses = self._token_losses(x.requires_grad_(learns), targets)
             loss = (losses * own_factors).sum() / count
             total += loss.detach()
-            if step.training:
+            if learns:
                 (weight * loss).backward()
                 self.parallel.mesh.weight_grads.take()()
                 gradients.append(x.grad)
-        if step.training:
+        if learns:
             self.seeds.append((h, torch.cat(gradients, 1)))
         self._weigh_added(None)
         return total
@@ -210,15 +231,14 @@ class MicroBatch(ShardedContext):
             )
         return loss.reshape(())
 
-    def _note_logits(self, index: int) -> None:
+    def _note_logits(self, heads: Tensor, mask: Mask) -> None:
         """Each head's largest attention logit, over the queries that are not padding."""
-        if self.mask and self.step.max_logits is not None:
-            logits = torch.cat(self.mask.max_logits, 1)
-            largest = logits.where(self.depth.live[..., None], -torch.inf).amax((0, 1))
-            heads = self.step.max_logits[index].view(-1, len(largest))
-            heads[self.parallel.mesh["tp"].index % len(heads)].clamp_(min=largest)
-            # Recomputation need not measure again, but must find a compiled layer's same graph.
-            self.mask.max_logits, self.mask.measures = [], self.parallel.layout.compile
+        logits = torch.cat(mask.max_logits, 1)
+        largest = logits.where(self.depth.live[..., None], -torch.inf).amax((0, 1))
+        by_rank = heads.view(-1, len(largest))
+        by_rank[self.parallel.mesh["tp"].index % len(by_rank)].clamp_(min=largest)
+        # Recomputation need not measure again, but must find a compiled layer's same graph.
+        mask.max_logits, mask.measures = [], self.parallel.layout.compile
 
     def _weigh_in_layers(self) -> None:
         if self.added:

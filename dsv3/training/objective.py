@@ -2,6 +2,7 @@
 
     next-token loss  +  λ · mean over depths of the prediction loss (24, 25)
                      +  α · sum over layers of the balance loss (17)
+                     +  the mean over layers of the indexer's loss, times its weight
                      +  each `AuxiliaryLoss` of a user's, times its weight
 
 Each term is this rank's share of the mean over the global batch, so gradients just add up. A user's
@@ -47,6 +48,8 @@ class Terms(NamedTuple):
     num_sequences: Tensor | None = None
     keep_log_probs: bool = False
     max_logits: bool = False
+    indexer_weight: float = 0
+    indexer_warmup: bool = False  # Attention is dense, and no gradient enters the model.
 
 
 class Objective:
@@ -78,7 +81,7 @@ class Objective:
         )
         layers = config.num_hidden_layers + config.num_nextn_predict_layers
         self.auxiliary = [m for m in model.modules() if isinstance(m, AuxiliaryLoss)]
-        self.names = [*LOSSES, *_auxiliary_names(model, parallel)]
+        self.names = [*_own_names(model), *_auxiliary_names(model, parallel)]
         zeros = partial(tokens.new_zeros, dtype=torch.float32)
         self.losses = zeros(len(self.names))
         self.load = tokens.new_zeros(layers, config.n_routed_experts)
@@ -121,10 +124,14 @@ class Objective:
             self.record.latest = gathered(own, self.parallel, self.rows.tokens.shape[1] - 1)
 
 
+def _own_names(model: DeepseekV3) -> list[str]:
+    return [*LOSSES, *["indexer_loss"] * bool(model.config.index_topk)]
+
+
 def _auxiliary_names(model: DeepseekV3, parallel: Parallel) -> list[str]:
     own = loss_names(model)
     for name in own:
-        if name in LOSSES:
+        if name in _own_names(model):
             raise UsageError(f"An auxiliary loss can't be named {name}, as one of ours is.")
         if parallel.layout.pp > 1 and name not in parallel.loss_names:
             raise UsageError(f"Under pp, add the auxiliary loss {name} before parallelize.")

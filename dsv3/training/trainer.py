@@ -23,7 +23,12 @@ from dsv3.optim.stepping import MasterOptimizer
 from dsv3.parallel.pipeline.schedules import Pipeline
 from dsv3.parallel.state import compute_dtype, parallel_of, require_known_weights
 from dsv3.training.evaluation import log_probs_of, mean_loss
-from dsv3.training.frozen import resting, warn_if_routers_cannot_learn, warn_if_unfrozen
+from dsv3.training.frozen import (
+    freeze_all_but_indexers,
+    resting,
+    warn_if_routers_cannot_learn,
+    warn_if_unfrozen,
+)
 from dsv3.training.objective import LossFn, Objective, Terms
 from dsv3.training.rows import checked_rows
 
@@ -35,6 +40,8 @@ class Trainer:
     built on `model.parameters()`, is pointed at them and gives one rank's update under every
     layout. `dtype` casts the model once the masters have been taken from it.
     With `qk_clip`, each step scales down the heads whose largest attention logit was above it.
+    An indexer learns from its own loss alone. `indexer_warmup` freezes all else, and makes the
+    attention of `forward_backward` dense.
     With `fp8`, the model's projections compute in block-scaled FP8 from then on.
     A router that doesn't train keeps its routing bias, unless `update_frozen_bias` is set.
     """
@@ -54,8 +61,15 @@ class Trainer:
         fp8: bool = False,
         update_frozen_bias: bool = False,
         qk_clip: float | None = None,
+        indexer_weight: float = 1.0,
+        indexer_warmup: bool = False,
     ) -> None:
         require_known_weights(model)
+        if qk_clip is not None and model.config.index_topk:
+            raise UsageError("QK-Clip doesn't measure sparse attention. Go without qk_clip.")
+        if indexer_warmup:
+            freeze_all_but_indexers(model, indexer_weight)
+        self.indexer_weight, self._indexer_warmup = indexer_weight, indexer_warmup
         warn_if_routers_cannot_learn(model)
         self.model, self.clip, self.bias_update_rate = model, clip, bias_update_rate
         self.mtp_weight, self.micro_batch_size = mtp_weight, micro_batch_size
@@ -119,14 +133,18 @@ class Trainer:
 
         `loss_fn(log_probs, part)` replaces the next-token loss. It gets the `log_probs` of one
         micro-batch, `tokens[part]`, and its results are summed over micro-batches and data ranks.
-        The MTP, balance and auxiliary losses are then left out, unless `auxiliary_losses` is set.
+        All other losses are then left out, unless `auxiliary_losses` is set.
         """
         rows = checked_rows(
             self.model, tokens, scored, position_ids, attention_mask, routed_experts
         )
         counts = _count("num_tokens", num_tokens), _count("num_sequences", num_sequences)
         others = loss_fn is None if auxiliary_losses is None else auxiliary_losses
-        terms = Terms(others, self.mtp_weight * others, loss_fn, *counts, False, bool(self.qk_clip))
+        terms = Terms(others, self.mtp_weight * others, loss_fn, *counts)._replace(
+            max_logits=bool(self.qk_clip),
+            indexer_weight=self.indexer_weight * others,
+            indexer_warmup=self._indexer_warmup,
+        )
         warn_if_unfrozen(self.model, self._masters.all)
         size = self._parallel.layout.micro_batch_size(len(tokens), self.micro_batch_size)
         if not self._masters.pending:
@@ -189,7 +207,8 @@ class Trainer:
 
     def _update(self) -> dict[str, Any]:
         predicted = any(len(run.depths) > 1 for run in self._passes)
-        for master in resting(self.model, self._masters.all, predicted):
+        indexed = any(run.terms.indexer_weight for run in self._passes)
+        for master in resting(self.model, self._masters.all, predicted, indexed):
             master.clear_gradient()
         norm = gradient_norm(self._masters, self._device)
         losses = sum(run.losses.sum() for run in self._passes)

@@ -8,11 +8,11 @@ from dsv3.lora.modules import is_factor
 from dsv3.model.context import Stage
 from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.layout import Layout
+from dsv3.parallel.layout import Layout, stage_starts
 
 
 def plan_stages(model: DeepseekV3, layout: Layout) -> list[Stage]:
-    split = layout.split or balanced_split(*_costs(model), layout.stages)
+    split = layout.split or _balanced_groups(model, layout.stages)
     stages = []
     for number, (start, stop) in enumerate(pairwise(accumulate(split, initial=0))):
         lap, rank = divmod(number, layout.pp)
@@ -54,6 +54,14 @@ def balanced_split(layers: Sequence[float], tail: float, stages: int) -> tuple[i
         return min(options)  # Of equals, the one that spares early stages: they keep activations.
 
     return best(0, stages)[1]
+
+
+def _balanced_groups(model: DeepseekV3, stages: int) -> list[int]:
+    """Layers that share an indexer stay in one stage."""
+    layers, tail = _costs(model)
+    edges = [*stage_starts(model.config), len(layers)]
+    sizes = balanced_split([sum(layers[a:b]) for a, b in pairwise(edges)], tail, stages)
+    return [edges[b] - edges[a] for a, b in pairwise(accumulate(sizes, initial=0))]
 
 
 def _costs(model: DeepseekV3) -> tuple[list[float], float]:

@@ -25,6 +25,7 @@ from dsv3.parallel.tensor.styles import (
     Columns,
     FanIn,
     FanOut,
+    OwnAngles,
     PartialSums,
     Rows,
     Style,
@@ -44,6 +45,7 @@ ATTENTION_PLAN: Table = {
     "q_b_proj": Columns,
     "kv_b_proj": Columns,
     "o_proj": Rows,
+    "indexer": OwnAngles,
 }
 MLP_PLAN: Table = {"": FanOut, "gate_proj": Columns, "up_proj": Columns, "down_proj": Rows}
 # Shared and routed experts both give partial sums, so one fan-in serves the two.

@@ -17,7 +17,8 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from dsv3.fp8.weights import HeldLinear
 from dsv3.lora.modules import LoraHeldLinear, LoraLinear
 from dsv3.model.layers import MLP, Embedding, Linear
-from dsv3.parallel.collectives import AllGather, AllReduce, Identity, ReduceScatter, exchange
+from dsv3.model.rope import Rotary
+from dsv3.parallel.collectives import AllGather, AllReduce, Identity, ReduceScatter, Split, exchange
 from dsv3.parallel.shards import distribute
 from dsv3.parallel.state import Parallel
 from dsv3.parallel.tensor.vocabulary import ShardedEmbedding
@@ -66,6 +67,16 @@ class FanIn(Style):
         module.register_forward_hook(
             lambda _, args, out: exchange(out, forward(axis), backward(axis)),
             prepend=is_plain(module),  # A user's hook is to see the whole result.
+        )
+
+
+class OwnAngles(Style):
+    """Under `sp` the indexer has this rank's positions, and attention the angles of them all."""
+
+    def shard(self, module: Any, mesh: DeviceMesh) -> None:
+        own = Split(self.parallel.sequence_axis)
+        module.register_forward_pre_hook(
+            lambda _, args: (*args[:2], Rotary(own(args[2].cos), own(args[2].sin)))
         )
 
 
