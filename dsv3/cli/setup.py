@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from dsv3.cli.flags import layout_from, lora_from
 from dsv3.cli.output import say, speaks
 from dsv3.config import Config
-from dsv3.config.lora import Lora
+from dsv3.config.lora import Lora, as_flags
 from dsv3.config.presets import PRESETS
 from dsv3.files import file_error, printable, user_path
 from dsv3.hub import locate
@@ -57,8 +57,9 @@ class Setup:
             return
         self.adapter = open_adapter(name, self.config)
         self.lora = own = self.adapter.lora
-        if lora and not own._sizes.items() <= lora._sizes.items():
-            cause = f"it has {own.flags()}, and this command {lora.flags()}."
+        main = matrices_of(replace(self.config, num_nextn_predict_layers=0))  # All that PEFT has.
+        if lora and any(own._sizes.get(name) != lora._sizes.get(name) for name in main):
+            cause = f"it has {as_flags(own)}, and this command {as_flags(lora)}."
             raise file_error(self.adapter.path, f"{cause} Leave the LoRA flags out.")
         if has_vocabulary(self.adapter.path):
             self.folder = self.adapter.path
@@ -94,7 +95,6 @@ class Setup:
         if out := getattr(self.args, "out", None):
             on_rank_zero(lambda: writing.require_writable(user_path(out)))
         options = self._options(training)
-        options["training"] = training
         try_building(self.source, self.config, fp8=self._holds_fp8(training), **options)
         self.source = sources.opened(self.args.model, self.source)
         self.folder, self.config = self.source.path, _config(self.args, self.source)
@@ -122,7 +122,7 @@ class Setup:
         if self.adapter and self.adapter.dropout and training:
             note = f"{self.adapter.path} sets lora_dropout, but dsv3 trains without dropout."
             warnings.warn(printable(note), stacklevel=1)
-        options = self._options(training) | {"training": training}
+        options = self._options(training)
         if not self._holds_fp8(training):
             model = build(self.config, **options)
             model = self.fill(model) if filled else model
@@ -141,7 +141,7 @@ class Setup:
         from dsv3.checkpoint.hf.pretrained import finish_loading
 
         if not self.source:
-            vars(model)["base"] = self.base()
+            vars(model)["lora_base"] = self.base()
         finish_loading(model, self.args.model, self.adapter)
         return model
 
@@ -151,7 +151,7 @@ class Setup:
         own_masters = self.layout.zero == 3 and self.layout.least_world_size > 1
         dtype = torch.float32 if training and not (own_masters or self.lora) else self.dtype
         keys = "layout", "device", "backend", "seed", "lora"
-        return {key: getattr(self, key) for key in keys} | {"dtype": dtype}
+        return {key: getattr(self, key) for key in keys} | {"dtype": dtype, "training": training}
 
     def fill(self, model: "DeepseekV3") -> "DeepseekV3":
         """`model` must have been built from `config` after `fetch`."""

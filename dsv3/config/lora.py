@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from dsv3.errors import UsageError
@@ -33,7 +33,7 @@ class Lora:
     alpha: float | None = None
     targets: tuple[str, ...] | None = None
     # The size of each adapted matrix. A saved adapter sets them, and may give each another.
-    _sizes: Mapping[str, Size] = field(default_factory=dict, compare=False, repr=False)
+    _sizes: Mapping[str, Size] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if type(self.rank) is not int or self.rank < 1:
@@ -49,10 +49,17 @@ class Lora:
                 raise UsageError("LoRA needs a target, as in kv_b_proj,o_proj,experts.")
             object.__setattr__(self, "targets", targets)
 
-    def flags(self) -> str:
-        """As a command spells it."""
-        targets = f" --lora-targets {','.join(self.targets)}" if self.targets else ""
-        return f"--lora-rank {self.rank} --lora-alpha {self.alpha:g}{targets}"
+
+def with_sizes(lora: Lora, sizes: Mapping[str, Size]) -> Lora:
+    object.__setattr__(copy := replace(lora), "_sizes", sizes)
+    return copy
+
+
+def as_flags(lora: Lora | None) -> str:
+    if not lora:
+        return "no LoRA"
+    targets = f" --lora-targets {','.join(lora.targets)}" if lora.targets else ""
+    return f"--lora-rank {lora.rank} --lora-alpha {lora.alpha:g}{targets}"
 
 
 def ends_with(name: str, target: str) -> bool:

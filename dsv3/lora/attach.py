@@ -1,14 +1,13 @@
 """Giving a model its adapters, before it is sharded."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from dsv3.config import Config
-from dsv3.config.lora import ATTENTION, Lora, Size, ends_with
+from dsv3.config.lora import ATTENTION, Lora, Size, ends_with, with_sizes
 from dsv3.errors import UsageError, suggestion
 from dsv3.files import brief
 from dsv3.lora.modules import ADAPTED, PLAIN, STACKED, Adapted, is_factor
@@ -70,7 +69,8 @@ def attach(model: DeepseekV3, lora: Lora) -> None:
 
 
 def lora_of(model: nn.Module) -> Lora | None:
-    return vars(uncompiled(model)).get("lora")
+    found = vars(uncompiled(model)).get("lora")
+    return found if isinstance(found, Lora) else None  # A user's subclass may use the name too.
 
 
 @torch.no_grad()
@@ -106,7 +106,7 @@ def matrices_of(model: nn.Module | Config) -> dict[str, Matrix]:
 def sized(lora: Lora, matrices: Mapping[str, Matrix]) -> Lora:
     """`lora` with the size of each of these matrices that it adapts."""
     if lora._sizes:
-        return replace(lora, _sizes={n: lora._sizes[n] for n in matrices if n in lora._sizes})
+        return with_sizes(lora, {n: lora._sizes[n] for n in matrices if n in lora._sizes})
 
     def matches(name: str, target: str) -> bool:
         """`down_proj` alone is the linears of that name. `experts.down_proj` is the stacks."""
@@ -122,4 +122,4 @@ def sized(lora: Lora, matrices: Mapping[str, Matrix]) -> Lora:
             )
     size, targets = Size(lora.rank, lora.alpha or lora.rank), lora.targets or ATTENTION
     chosen = (name for name in matrices if any(matches(name, target) for target in targets))
-    return replace(lora, _sizes=dict.fromkeys(chosen, size))
+    return with_sizes(lora, dict.fromkeys(chosen, size))

@@ -9,7 +9,7 @@ from dsv3.errors import UsageError
 from dsv3.fp8.linears import holds_fp8
 from dsv3.fp8.weights import note_corners
 from dsv3.lora.attach import first_std, lora_of
-from dsv3.lora.modules import is_factor
+from dsv3.lora.modules import Adapted, is_factor
 from dsv3.model.context import loss_names
 from dsv3.model.init import init_weights
 from dsv3.model.roles import roles_of
@@ -121,8 +121,10 @@ def fill_fresh(model: DeepseekV3, only: Container[str] | None = None) -> None:
     for name, tensor, shape, offset, _ in local_shards(model):
         if only is None or name in only:
             path, _, own = name.rpartition(".")
-            key = f"{getattr(model.get_submodule(path), 'first_name', path)}.{own}"
-            std = first_std(shape) if is_factor(name) else model.config.initializer_range
+            module = model.get_submodule(path)
+            key = f"{getattr(module, 'first_name', path)}.{own}"
+            factor = isinstance(module, Adapted) and is_factor(name)
+            std = first_std(shape) if factor else model.config.initializer_range
             init_weights(key, tensor, model.seed, std, shape, offset, roles[name].init)
 
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from dsv3 import Config, Layout, Trainer, generate, load_pretrained
+from dsv3 import Config, DeepseekV3, Layout, Trainer, generate, load_pretrained, parallelize
 from dsv3.checkpoint.adapter.writing import save_adapter
 from dsv3.checkpoint.hf.fp8_models import fresh_model
 from dsv3.config.lora import Lora
-from dsv3.lora.attach import excite
+from dsv3.lora.attach import add_lora, excite
 from dsv3.parallel.build import build
 from dsv3.parallel.parallelize import fill_fresh
 from dsv3.torch_private import local
@@ -79,7 +79,11 @@ def test_layouts_on_four_ranks():
         [{"pp": 2, "zero": zero, "targets": ["layers.3.self_attn.o_proj"]} for zero in (0, 1, 3)],
         [{"zero": 0}, {"zero": 1}, {"ep": 4}, {"ep": 2, "etp": 2}, {"tp": 2, "ep": 4, "etp": 1}],
         [{"cp": 2, "tp": 2, "sp": True, "zero": zero} for zero in (1, 3)],
-        [{"zero": zero, "ep": 2, "dtype": "bfloat16"} for zero in (1, 3)],
+        # In bfloat16 a router's adapter is 0.135 from float32 on one rank already, past the limit.
+        [
+            {"zero": z, "ep": 2, "dtype": "bfloat16", "targets": ["o_proj", "experts"]}
+            for z in (1, 3)
+        ],
         [{"zero": 3, "ep": 2, "etp": 2, "recompute": kind} for kind in ("selective", "full")],
         [{"zero": 3, "fp8": True, "targets": ["o_proj"]}, {"ep": 2, "etp": 2, "fp8": True}],
         [{"ep": 4, "fp8": True, "targets": None, "recompute": "selective"}],
@@ -109,6 +113,9 @@ def load_and_save(base, adapter, out, layouts):
         results.append([gap(model, whole), share])
         if "tp" in layout:
             assert generate(model, TOKENS, 5).equal(generate(whole, TOKENS, 5))
+    with torch.device("meta"):
+        later = add_lora(DeepseekV3(whole.config, seed=3), 2, targets=EVERYTHING)
+    save_adapter(parallelize(later, Layout(tp=2), device="cpu"), f"{out}/fresh")
     return results
 
 
@@ -121,3 +128,6 @@ def test_sharded_model_loads_and_saves_the_same_adapter(base, tmp_path):
         assert tp[1] < 0.9 and zero3[1] < 0.7 and pp[1] < 0.99
     for number in range(len(layouts)):
         assert not differing(tensors_in(tmp_path / str(number)), tensors_in(first))
+    fresh = add_lora(DeepseekV3(Config.load(base), seed=3), 2, targets=EVERYTHING)
+    save_adapter(fresh, first)
+    assert not differing(tensors_in(tmp_path / "fresh"), tensors_in(first))

@@ -18,7 +18,7 @@ class Base(NamedTuple):
 
 
 def base_of(model: nn.Module) -> Base:
-    return vars(uncompiled(model)).get("base", Base())
+    return vars(uncompiled(model)).get("lora_base", Base())
 
 
 def fingerprint(source: Folder) -> str:

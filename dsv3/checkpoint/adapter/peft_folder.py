@@ -21,7 +21,7 @@ from dsv3.checkpoint.hf import names
 from dsv3.checkpoint.hf.folder import Folder
 from dsv3.checkpoint.hf.tensor_files import Entry, Reader, read_header
 from dsv3.config import Config
-from dsv3.config.lora import Lora, Size
+from dsv3.config.lora import Lora, Size, with_sizes
 from dsv3.files import brief, file_error, read_json
 from dsv3.lora.attach import Matrix, matrices_of
 from dsv3.run_states import ADAPTER_CONFIG
@@ -59,7 +59,7 @@ class PeftFolder(Adapter):
         self.sizes = {name: size for name in self.matrices if (size := self._match(name))}
         self._refuse_the_rest()
         modules = (self.matrices[name].module.rpartition(".")[2] for name in self.sizes)
-        self.lora = Lora(*self.settings.size(), tuple(modules), self.sizes)
+        self.lora = with_sizes(Lora(*self.settings.size(), tuple(modules)), self.sizes)
         self.dropout = bool(self.settings.fields.get("lora_dropout"))
 
     def read(self, name: str) -> Tensor:

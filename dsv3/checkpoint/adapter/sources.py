@@ -44,7 +44,7 @@ class StepAdapter(Adapter):
         self.lora, self.base = self.step.lora, Base(*self.step.base)
         ours, theirs = matrices_of(config), matrices_of(self.step.config)
         fix = f"It is an adapter for another model: use it with {self.base.name}."
-        self.shapes = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
         for name, (rank, _) in self.lora._sizes.items():
             if name not in ours and names.layer_of(name) in names.prediction_layers(
                 self.step.config

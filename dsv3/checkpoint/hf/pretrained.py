@@ -75,7 +75,7 @@ def load_pretrained(
 def finish_loading(model: DeepseekV3, name: str | Path, adapter: Adapter | None) -> None:
     """Gives a model that has its weights a saved or a fresh adapter, if it was built for one."""
     if is_hub_name(name):
-        vars(model)["base"] = base_of(model)._replace(name=str(name))
+        vars(model)["lora_base"] = base_of(model)._replace(name=str(name))
     if adapter:
         adapter.fill(model)
     elif lora_of(model):
@@ -228,7 +228,7 @@ def fill(model: DeepseekV3, source: Folder) -> None:
     kept = source.float32_routers()
     vars(model).update(companions=source.companions(), float32_routers=bool(kept))
     mark = fingerprint(source) if lora_of(model) else None
-    vars(model)["base"] = Base(str(source.path.absolute()), mark)
+    vars(model)["lora_base"] = Base(str(source.path.absolute()), mark)
     for layer, router in () if parallel_of(model).dtype else model.routers().items():
         if (
             router.weight.itemsize == 2

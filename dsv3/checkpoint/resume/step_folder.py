@@ -18,7 +18,7 @@ import torch
 
 from dsv3.checkpoint.resume.chunks import METADATA, Reader
 from dsv3.config import Config
-from dsv3.config.lora import Lora, Size
+from dsv3.config.lora import Lora, Size, as_flags, with_sizes
 from dsv3.errors import UsageError
 from dsv3.files import brief, file_error, printable
 from dsv3.run_states import CONFIG, STATE, SUMS, check_sum, read_sums
@@ -70,7 +70,7 @@ class StepFolder:
             self.base: tuple[Any, Any] = None, None  # Its name and its fingerprint.
             if saved := state.get("lora"):
                 sizes = {name: Size(*size) for name, size in saved["sizes"].items()}
-                self.lora = Lora(saved["rank"], saved["alpha"], saved["targets"], sizes)
+                self.lora = with_sizes(Lora(saved["rank"], saved["alpha"], saved["targets"]), sizes)
                 self.base = state["base"]["name"], state["base"]["fingerprint"]
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
@@ -100,7 +100,7 @@ class StepFolder:
     def require_adapter(self, lora: Lora | None, base: tuple[Any, Any]) -> None:
         """`lora` has its sizes. A `base` whose fingerprint is not known yet passes."""
         if (self.lora and self.lora._sizes) != (lora and lora._sizes):
-            was, now = (each.flags() if each else "no LoRA" for each in (self.lora, lora))
+            was, now = as_flags(self.lora), as_flags(lora)
             cause = f"it was trained with {was}, and this command has {now}"
             fix = "Give the LoRA flags or the --adapter that the run began with, or another --out."
             raise file_error(self.path, f"{cause}{', on other matrices' * (was == now)}. {fix}")
