@@ -17,6 +17,7 @@ from dsv3.errors import UsageError
 from dsv3.parallel.layout import RECOMPUTE, SCHEDULES, ZERO_STAGES, Layout
 
 BATCH_SIZE, SEQ_LEN = 16, 128
+INDEX_TOPK = 2048  # As in DeepSeek-V3.2.
 
 
 def at_least(least: float, kind: type = int) -> Callable[[str], Any]:
@@ -204,6 +205,27 @@ def add_optimizer_flags(parser: ArgumentParser) -> None:
         help="the largest attention logit allowed: each step scales down the heads that passed it "
         "(Kimi K2 used 100)",
     )
+
+
+def add_indexer_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("sparse attention").add_argument
+    add(
+        "--indexer-warmup",
+        action="store_true",
+        help="train only the indexer, on dense attention; a model that has none gets a fresh one",
+    )
+    add(
+        "--indexer-weight",
+        type=at_least(0, float),
+        default=1.0,
+        help="the weight of the indexer's loss; 0 leaves the indexer as it is (default: 1)",
+    )
+
+
+def configured(config: Config, args: Namespace) -> Config:
+    """`config` under --set, and with the indexer that --indexer-warmup gives a dense model."""
+    fresh = getattr(args, "indexer_warmup", False) and not config.index_topk
+    return config.override([f"index_topk={INDEX_TOPK}"] * fresh + args.set)
 
 
 def add_rank_flags(parser: ArgumentParser) -> None:

@@ -29,10 +29,10 @@ def index_topk(
 ) -> Tensor:
     """Each query's `top_k` keys by the score Σ_h weights[h] · ReLU(q[h] · k), in rising order.
 
-    q [B, S, H, D], k [B, T, D], weights [B, S, H] -> int32 [B, S, min(top_k, T)], ending in -1 where
-    a query sees fewer keys. It sees those from `first_keys` to `last_keys`, both int32 [B, S] and
-    included: by default from 0, with the queries being the last S of the T positions. Ties go to
-    the lower index.
+    q [B, S, H, D], k [B, T, D], weights [B, S, H] -> int32 [B, S, min(top_k, T)], ending in -1
+    where a query sees fewer keys. It sees those from `first_keys` to `last_keys`, both int32 [B, S]
+    and included: by default from 0, with the queries being the last S of the T positions. Ties go
+    to the lower index.
     """
     (rows, queries, heads, _), length = q.shape, k.shape[1]
     places = torch.arange(length, dtype=torch.int32, device=q.device)
