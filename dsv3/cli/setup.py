@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dsv3.cli.flags import layout_from, lora_from
+from dsv3.cli.flags import configured, layout_from, lora_from
 from dsv3.cli.output import say, speaks
 from dsv3.config import Config
 from dsv3.config.lora import Lora, as_flags
@@ -151,7 +151,8 @@ class Setup:
         own_masters = self.layout.zero == 3 and self.layout.least_world_size > 1
         dtype = torch.float32 if training and not (own_masters or self.lora) else self.dtype
         keys = "layout", "device", "backend", "seed", "lora"
-        return {key: getattr(self, key) for key in keys} | {"dtype": dtype, "training": training}
+        options = {key: getattr(self, key) for key in keys} | {"dtype": dtype, "training": training}
+        return options | {"indexer_warmup": getattr(self.args, "indexer_warmup", False)}
 
     def fill(self, model: "DeepseekV3") -> "DeepseekV3":
         """`model` must have been built from `config` after `fetch`."""
@@ -193,7 +194,7 @@ def set_up(args: Namespace) -> Setup:
     path = None if args.model.lower() in PRESETS else locate(args.model, [CONFIG], PRESETS)
     if path:
         refuse_an_adapter(path)
-    config = Config.load(path or args.model).override(args.set)
+    config = configured(Config.load(path or args.model), args)
     layout = layout_from(args).resolve(int(os.getenv("WORLD_SIZE", "1")), config)
     import torch
 
@@ -240,7 +241,10 @@ def _preview(args: Namespace) -> "Folder":
     if source.path == given / "model" and not getattr(args, "resume", False):
         step = f" of step {logged_step(given)}" * bool(logged_step(given))
         say(f"Taking the final model{step}, from {source.path}.", aside=True)
-    places_in(source, source.config.override(args.set))
+    places_in(source, config := configured(source.config, args))
+    if config.index_topk and not (source.config.index_topk or getattr(args, "indexer_warmup", 0)):
+        cause = "it has no indexer, and a fresh one would choose keys at random."
+        raise file_error(source.path, f"{cause} Train one first, with `train --indexer-warmup`.")
     return source
 
 
@@ -263,4 +267,4 @@ def _config(args: Namespace, source: "Folder") -> Config:
         was, now = (token_ids.vocabulary(f).get(row) for f in (source.companions(), files))
         if was not in (None, now):  # The row now belongs to another token, which must be trained.
             config = replace(config, extra=config.extra | {"pad_token_id": None})
-    return config.override(args.set)
+    return configured(config, args)

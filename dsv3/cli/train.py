@@ -30,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_lora_flags(parser)
     flags.add_adapter_flag(parser)
     flags.add_optimizer_flags(parser)
+    flags.add_indexer_flags(parser)
     add = parser.add_argument_group("training").add_argument
     count, rate = flags.at_least(1), flags.at_least(0, float)
     add("--eval-data", type=Path, help="held-out data (default: the end of --data)")
@@ -38,7 +39,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--lr",
         type=rate,
         help="the peak learning rate (default: 2.2e-4 at V3's width, more for narrower models, "
-        "and a tenth of that for trained weights, unless they are frozen for LoRA)",
+        "and a tenth of that for trained weights, unless they are frozen for LoRA; 1e-3 for "
+        "--indexer-warmup)",
     )
     add(
         "--warmup-steps",
@@ -124,7 +126,8 @@ def run(args: Namespace) -> int:
     model = setup.model(training=True, filled=not saved)
 
     if args.lr is None:
-        args.lr = loop.usual_lr(setup.config, fresh=bool(setup.lora or not setup.source))
+        usual = loop.usual_lr(setup.config, fresh=bool(setup.lora or not setup.source))
+        args.lr = loop.INDEXER_WARMUP_LR if args.indexer_warmup else usual
     args.batch_size, args.micro_batch_size, args.seq_len = batch
     recipe = loop.Recipe(**{field.name: getattr(args, field.name) for field in fields(loop.Recipe)})
     trainer = recipe.trainer(model, setup.dtype)
@@ -162,7 +165,7 @@ def _batch(args: Namespace, setup: Setup, tokenizer: "Tokenizer | None") -> flag
     try:
         batch = flags.batch_from(args, setup.layout, setup.config, warn=False)
         if not args.show_data:  # The data of any model can be shown on any machine.
-            held = setup.device, setup.dtype, setup.fp8, setup.lora
+            held = setup.device, setup.dtype, setup.fp8, setup.lora, args.indexer_warmup
             require_step_room(setup.config, setup.layout, batch, *held)
     except UsageError as error:
         raise UsageError(f"{error} {origin}".rstrip()) from None

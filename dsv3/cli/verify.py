@@ -20,6 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_layout_flags(parser)
     flags.add_lora_flags(parser)
     flags.add_optimizer_flags(parser)
+    flags.add_indexer_flags(parser)
     flags.add_rank_flags(parser)
     parser.add_argument(
         "--steps",
@@ -51,6 +52,7 @@ def run(args: Namespace) -> int:
         dtype=setup.dtype,
         fp8=setup.fp8,
         qk_clip=args.qk_clip,
+        **_of_indexer(args),
     )
     checks = compare(trainer, reference)
     fault = first_fault(checks)
@@ -60,6 +62,10 @@ def run(args: Namespace) -> int:
     else:
         _print(checks, fault)
     return on_rank_zero(lambda: 1 if fault else 0)  # No rank exits before the table is out.
+
+
+def _of_indexer(args: Namespace) -> dict[str, Any]:
+    return {"indexer_weight": args.indexer_weight, "indexer_warmup": args.indexer_warmup}
 
 
 def _reference(setup: Setup, batch: flags.Batch, args: Namespace) -> "Reference":
@@ -84,7 +90,9 @@ def _reference(setup: Setup, batch: flags.Batch, args: Namespace) -> "Reference"
     generator = torch.Generator().manual_seed(setup.seed)
     shape = args.steps, batch.size, batch.seq_len + 1
     batches = torch.randint(setup.config.vocab_size, shape, generator=generator)
-    return record(model, list(batches), setup.fp8, args.optimizer, args.qk_clip)
+    return record(
+        model, list(batches), setup.fp8, args.optimizer, args.qk_clip, **_of_indexer(args)
+    )
 
 
 def _unsharded(setup: Setup) -> "DeepseekV3":

@@ -48,6 +48,8 @@ class Job:
     lora: Lora | None = None
     optimizer: str = "adamw"
     qk_clip: float | None = None
+    indexer_weight: float = 1.0
+    indexer_warmup: bool = False
 
     def __post_init__(self) -> None:
         if self.backend == "auto":
@@ -96,6 +98,7 @@ def fake_rank(
             dtype=job.dtype,
             backend=job.traced_backend,
             lora=job.lora,
+            indexer_warmup=job.indexer_warmup,
         )
         with MetaMode() as world:
             yield model, world
@@ -133,7 +136,8 @@ class DryRun(Trainer):
     """
 
     def __init__(self, model: DeepseekV3, job: Job) -> None:
-        super().__init__(model, job.optimizer, dtype=job.dtype, fp8=job.fp8, qk_clip=job.qk_clip)
+        names = "optimizer", "dtype", "fp8", "qk_clip", "indexer_weight", "indexer_warmup"
+        super().__init__(model, **{name: getattr(job, name) for name in names})
         self._copies.make()  # They last through the step, so they count with the weights.
         self.copies = self._copies.made
 

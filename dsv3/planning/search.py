@@ -125,6 +125,7 @@ class Search:
         parts = (self.dense, layout.tp), (self.routed, layout.ep * layout.expert_tp)
         # An adapter is too small to count here, and so is what an FP8 base keeps in a wider type.
         each = (0, 1 if job.fp8 else job.dtype.itemsize) if job.lora else (1, 0)
+        each = (0, job.dtype.itemsize) if job.indexer_warmup else each
         sizes = (n / ways * static_bytes(job, *each, stage // ways) for n, ways in parts)
         return sum(sizes) / layout.pp
 

@@ -16,6 +16,8 @@ from dsv3.optim.clipping import gradient_norm
 from dsv3.parallel.state import parallel_of
 from dsv3.training.trainer import Trainer
 
+INDEXER_WARMUP_LR = 1e-3  # As in DeepSeek-V3.2's report.
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -36,13 +38,13 @@ class Recipe:
     pack: bool = False
     optimizer: str = "adamw"
     qk_clip: float | None = None
+    indexer_weight: float = 1.0
+    indexer_warmup: bool = False
 
     def trainer(self, model: DeepseekV3, dtype: torch.dtype) -> Trainer:
         names = "lr", "weight_decay", "clip", "bias_update_rate", "mtp_weight", "micro_batch_size"
-        options = {name: getattr(self, name) for name in names}
-        return Trainer(
-            model, self.optimizer, dtype=dtype, fp8=self.fp8, qk_clip=self.qk_clip, **options
-        )
+        more = "optimizer", "fp8", "qk_clip", "indexer_weight", "indexer_warmup"
+        return Trainer(model, dtype=dtype, **{name: getattr(self, name) for name in names + more})
 
     def lr_at(self, step: int) -> float:
         """As V3 was trained: up in a line, level for two thirds, then a cosine down to a tenth."""

@@ -108,15 +108,17 @@ def first_fault(checks: list[Check]) -> Check | None:
 
 
 def _forward(probe: Probe, limits: Limits) -> list[Check]:
-    ranks = probe.parallel.mesh.from_all((probe.output_errors, probe.flips))
+    ranks = probe.parallel.mesh.from_all((probe.output_errors, probe.flips, probe.key_flips))
     checks = []
     for name in probe.step.outputs:
-        error = worst([errors[name] for errors, _ in ranks if name in errors])
+        error = worst([errors[name] for errors, *_ in ranks if name in errors])
         fault = "the forward pass goes wrong here, or just before"
         checks.append(Check("output", name, error, limits.tensor, fault * (error > limits.tensor)))
-    counts = [count for _, flips in ranks for count in flips.values()]
-    flipped = sum(n for n, _ in counts) / (sum(tokens for _, tokens in counts) or 1)
-    return [*checks, Check("routing", "choice of experts", flipped, limits.flips)]
+    for at, what in enumerate(["experts", "keys"] if probe.step.chosen else ["experts"], 1):
+        counts = [count for found in ranks for count in found[at].values()]
+        flipped = sum(n for n, _ in counts) / (sum(total for _, total in counts) or 1)
+        checks.append(Check("routing", f"choice of {what}", flipped, limits.flips))
+    return checks
 
 
 def _masters(

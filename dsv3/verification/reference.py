@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dsv3.lora.attach import lora_of
 from dsv3.model.attention import Attention
+from dsv3.model.indexer import Index, Indexer
 from dsv3.model.router import Routing
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.shards import SCALE
@@ -22,6 +23,9 @@ class Step:
     tokens: Tensor  # The global batch.
     outputs: dict[str, Tensor] = field(default_factory=dict)  # Of `watched` modules, as they ran.
     routing: dict[int, Routing] = field(default_factory=dict)
+    # By indexer: its heads' weights, which tell the micro-batches apart, and the keys that it chose.
+    index_weights: dict[str, Tensor] = field(default_factory=dict)
+    chosen: dict[str, Tensor] = field(default_factory=dict)
     numbers: dict[str, float] = field(default_factory=dict)  # The losses and the gradient norm.
     biases: dict[str, Tensor] = field(default_factory=dict)  # After the update.
 
@@ -40,11 +44,12 @@ def record(
     fp8: bool = False,
     optimizer: str = "adamw",
     qk_clip: float | None = None,
+    **options: Any,
 ) -> Reference:
     names = {id(p): name for name, p in model.named_parameters()}
     weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     reference = Reference(weights, {}, [])
-    trainer = Trainer(model, optimizer, lr=LR, fp8=fp8, qk_clip=qk_clip)
+    trainer = Trainer(model, optimizer, lr=LR, fp8=fp8, qk_clip=qk_clip, **options)
     used: list[nn.Parameter] = []
 
     def note_use(module: nn.Module, _: Any) -> None:
@@ -56,6 +61,15 @@ def record(
     def note_routing(layer: int, _: nn.Module, args: Any, out: Routing) -> None:
         reference.steps[-1].routing[layer] = Routing(*(t.detach() for t in out))
 
+    def note_index(name: str, _: nn.Module, args: Any, out: Index) -> None:
+        reference.steps[-1].index_weights[name] = out.weights.detach()
+
+    def note_keys(name: str, _: nn.Module, args: Any, out: Tensor) -> None:
+        reference.steps[-1].chosen[name] = out
+
+    for name, indexer in indexers(model).items():
+        indexer.register_forward_hook(partial(note_index, name))
+        indexer.chosen.register_forward_hook(partial(note_keys, name))
     for module in model.modules():
         module.register_forward_pre_hook(note_use)
     for name, module in watched(model).items():
@@ -90,6 +104,10 @@ def watched(model: DeepseekV3) -> dict[str, nn.Module]:
     """The modules whose outputs are compared. Each gives [B, S, D] under any layout."""
     modules = model.named_modules()
     return {n: m for n, m in modules if isinstance(m, Attention) or n.endswith(".mlp")}
+
+
+def indexers(model: DeepseekV3) -> dict[str, Indexer]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, Indexer)}
 
 
 def first_of(out: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Sparse attention and the indexer's loss as DeepSeek-V3.2's report states them, on S × S scores."""
+"""Sparse attention and the indexer's loss as V3.2's report states them, on S × S scores."""
 
 import torch
 import torch.nn.functional as F

@@ -37,6 +37,7 @@ def add_job_flags(parser: ArgumentParser, counts: bool = True) -> None:
     flags.add_batch_flags(parser)
     flags.add_layout_flags(parser)
     flags.add_lora_flags(parser)
+    flags.add_indexer_flags(parser)
     flags.add_optimizer_flags(parser)
     device = parser.flags["--device"]  # type: ignore[attr-defined]
     device.help = "the device to plan for (default: cuda, even on a machine without one)"
@@ -83,7 +84,7 @@ def gpu_from(args: Namespace) -> Gpu | None:
 def config_from(args: Namespace) -> Config:
     if (args.world_size or 1) > MOST_RANKS:
         raise UsageError(f"A world size of {args.world_size} is above the limit, {MOST_RANKS}.")
-    return Config.load(args.model).override(args.set)
+    return flags.configured(Config.load(args.model), args)
 
 
 def job_from(args: Namespace, training: bool = True) -> "Job":
@@ -120,7 +121,8 @@ def make_job(args: Namespace, config: Config, layout: Layout, batch: flags.Batch
     device = args.device or "cuda"
     dtype = getattr(torch, args.dtype or ("bfloat16" if device == "cuda" else "float32"))
     job = Job(config, layout, *batch, device, dtype, args.backend, fp8=args.fp8)
-    return replace(job, lora=flags.lora_from(args), optimizer=args.optimizer, qk_clip=args.qk_clip)
+    names = "optimizer", "qk_clip", "indexer_weight", "indexer_warmup"
+    return replace(job, lora=flags.lora_from(args), **{name: getattr(args, name) for name in names})
 
 
 def recipe_flags(job: "Job") -> list[str]:
@@ -131,6 +133,8 @@ def recipe_flags(job: "Job") -> list[str]:
         words += ["--lora-alpha", str(lora.alpha).removesuffix(".0")] * (lora.alpha != lora.rank)
         words += ["--lora-targets", ",".join(lora.targets)] if lora.targets else []
     words += ["--optimizer", job.optimizer] * (job.optimizer != "adamw")
+    words += ["--indexer-warmup"] * job.indexer_warmup
+    words += ["--indexer-weight", f"{job.indexer_weight:g}"] * (job.indexer_weight != 1)
     return words + ["--qk-clip", str(job.qk_clip).removesuffix(".0")] * (job.qk_clip is not None)
 
 

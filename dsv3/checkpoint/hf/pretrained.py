@@ -1,6 +1,7 @@
 """Loads and saves Hugging Face folders, on one rank or under any layout."""
 
 import gc
+import warnings
 from collections import deque
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ from dsv3.config import Config
 from dsv3.config.lora import Lora
 from dsv3.data.tokenizer import Tokenizer
 from dsv3.errors import UsageError
-from dsv3.files import file_error, user_path
+from dsv3.files import file_error, printable, user_path
 from dsv3.hub import is_hub_name
 from dsv3.lora.attach import lora_of
 from dsv3.lora.modules import is_factor
@@ -197,7 +198,7 @@ def places_in(source: Folder, config: Config) -> dict[str, str]:
     """The folder's name for each tensor of a model with `config`, which may have fewer layers."""
     places, shift = {}, source.config.num_hidden_layers - config.num_hidden_layers
     for name, stored in _table(config, source).items():
-        if stored.optional:
+        if stored.optional or (".self_attn.indexer." in name and not source.config.index_topk):
             continue
         layer, place = names.layer_of(name), name
         if layer is not None and layer >= config.num_hidden_layers:  # A prediction module.
@@ -236,6 +237,11 @@ def fill(model: DeepseekV3, source: Folder) -> None:
         ):
             router.float()
     table = _table(model.config, source)
+    if fresh := {name for name in table.keys() - places.keys() if not table[name].optional}:
+        note = f"{source.path} has no indexer, so the model gets a fresh one, to be warmed up."
+        warnings.warn(printable(note), stacklevel=3)
+        fill_fresh(model, fresh)
+        table = {name: stored for name, stored in table.items() if name not in fresh}
     usual = {name: stored for name, stored in table.items() if not stored.added}
     fp8_models.fill_fp8(model, usual, partial(fp8_models.read_from, source, places))
     for shard in names.stored_shards(model, table):
