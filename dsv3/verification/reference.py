@@ -23,7 +23,7 @@ class Step:
     tokens: Tensor  # The global batch.
     outputs: dict[str, Tensor] = field(default_factory=dict)  # Of `watched` modules, as they ran.
     routing: dict[int, Routing] = field(default_factory=dict)
-    # By indexer: its heads' weights, which tell the micro-batches apart, and the keys that it chose.
+    # By indexer: its heads' weights, which tell micro-batches apart, and the keys that it chose.
     index_weights: dict[str, Tensor] = field(default_factory=dict)
     chosen: dict[str, Tensor] = field(default_factory=dict)
     numbers: dict[str, float] = field(default_factory=dict)  # The losses and the gradient norm.
