@@ -13,12 +13,13 @@ from torch.distributed.tensor import DTensor, Shard
 
 from dsv3.backends.main_grad import attach_sink
 from dsv3.errors import UsageError
+from dsv3.lora.attach import lora_of
 from dsv3.model.roles import roles_of
 from dsv3.optim.buckets import Bucket
 from dsv3.optim.master import Master, tags_of
 from dsv3.parallel.local_weights import shadowing
 from dsv3.parallel.state import Parallel, compute_dtype
-from dsv3.torch_private import apply_to_tensors, local, uncompiled
+from dsv3.torch_private import apply_to_tensors, local
 
 
 def make_masters(
@@ -116,7 +117,7 @@ class BucketedMasters(Masters):
                 groups[unit, kind][name] = p
         self.buckets = {key: Bucket(named, parallel, dtype, zero1) for key, named in groups.items()}
         tags = [(p, tags_of(p)) for p in model.parameters()]
-        if vars(uncompiled(model)).get("lora") and compute_dtype(model) == dtype:
+        if lora_of(model) and compute_dtype(model) == dtype:
             # The base stays as it was loaded, with its routers perhaps in float32.
             apply_to_tensors(model, lambda t: t.to(dtype) if t.requires_grad else t)
         else:

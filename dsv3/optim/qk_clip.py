@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dsv3.errors import UsageError
+from dsv3.lora.attach import lora_of
 from dsv3.model.attention import Attention
 from dsv3.optim.master import Master
 from dsv3.optim.masters import Masters
@@ -26,7 +27,7 @@ def check(model: nn.Module, limit: float) -> None:
     for _, name, module, _ in _projections(model):
         held, scales = dict(module.named_parameters()), f"QK-Clip scales the weights of {name}"
         if not all(p.requires_grad for p in held.values()):
-            cause = "LoRA keeps frozen" if vars(uncompiled(model)).get("lora") else "are frozen"
+            cause = "LoRA keeps frozen" if lora_of(model) else "are frozen"
             raise UsageError(f"{scales}, which {cause}. Train them, or leave out --qk-clip.")
         if held.keys() != {"weight"}:
             raise UsageError(f"{scales}, which must be one matrix, with no bias or wrapper.")

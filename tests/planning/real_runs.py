@@ -43,6 +43,7 @@ MEMORY_RUNS = [
     "--pp 2 --tp 2 --schedule interleaved --dtype bfloat16 --micro-batch-size 2",
     "--pp 2 --ep 2 --schedule zero-bubble --zero 1 --micro-batch-size 1",
     "--tp 2 --zero 1 --optimizer muon --qk-clip 100 --recompute full",
+    "--ep 2 --optimizer muon --seq-len 8",  # Muon's scratch memory makes the peak.
     "--pp 2 --zero 3 --optimizer muon --dtype bfloat16",
     "--ep 4 --lora-rank 8 --lora-targets o_proj,experts --dtype bfloat16",
     "--pp 2 --zero 3 --lora-rank 8 --optimizer muon",

@@ -10,6 +10,7 @@ from torch import Tensor
 from dsv3.checkpoint.resume.chunks import Reader
 from dsv3.checkpoint.resume.step_folder import StepFolder
 from dsv3.files import file_error
+from dsv3.lora.attach import lora_of
 from dsv3.model.transformer import DeepseekV3
 from dsv3.optim.adamw import MOMENTS
 from dsv3.optim.master import Master
@@ -79,7 +80,7 @@ class TrainingState:
                 if state and (saved is None or any(name in saved for name in names.values())):
                     for key, name in names.items():
                         yield from _cut(name, local(state[key]), master)
-        if vars(self.model).get("lora"):  # All else is the base model's.
+        if lora_of(self.model):  # All else is the base model's.
             return
         # The persistent buffers, such as the routing bias, and the frozen parameters.
         rest = self.model.state_dict().keys() - {master.name for master in masters}
