@@ -13,6 +13,8 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
+from rich.console import Console
+from rich.progress import track
 from torch.nn.utils.rnn import pad_sequence
 
 from dsv3.checkpoint.hf.assets import companions_of
@@ -43,7 +45,6 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
-from tqdm import tqdm
 
 __all__: list[str] = []
 
@@ -183,7 +184,8 @@ class HarnessModel(TemplateLM):
         dp, results = self.parallel.mesh["dp"], dict[int, Result]()
         order = sorted(range(len(items)), key=lambda n: -sum(map(len, items[n])))
         size = self.batch_size * dp.size
-        for start in tqdm(range(0, len(order), size), title, disable=not speaks()):
+        starts, console = range(0, len(order), size), Console(stderr=True)
+        for start in track(starts, title, console=console, disable=not speaks()):
             numbers = order[start : start + size]
             numbers += numbers[:1] * (-len(numbers) % dp.size)  # Every rank needs a row.
             own = work([items[number] for number in numbers], slice(dp.index, None, dp.size))

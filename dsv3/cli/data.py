@@ -80,7 +80,7 @@ def template_for(setup: Setup, tokenizer: "Tokenizer | None") -> "ChatTemplate |
     """The one beside the tokenizer, since it is saved with that, or else the model folder's."""
     from dsv3.data.chat_template import find_template
 
-    folders = filter(None, (tokenizer and tokenizer.folder, setup.folder))
+    folders = filter(None, (tokenizer.folder if tokenizer else None, setup.folder))
     return next(filter(None, map(find_template, folders)), None)
 
 

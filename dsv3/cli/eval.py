@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_model_flags(parser)
     flags.add_adapter_flag(parser)
     data_flags.add_data_flags(parser)
-    flags.add_batch_flags(parser)
+    flags.add_batch_flags(parser, reads_data=True)
     flags.add_layout_flags(parser)
     flags.add_rank_flags(parser)
 
@@ -46,7 +46,7 @@ def run(args: Namespace) -> int:
         return 0
 
     model = setup.model()
-    fresh = " (fresh weights)" * (not setup.folder)
+    fresh = " (fresh weights)" * (not setup.source)
     say(f"Evaluating {args.model}{fresh} with {setup.describe(model, batch.seq_len)}", aside=True)
     loss, tokens = loss_over(model, data, batch)
     if not math.isfinite(loss):

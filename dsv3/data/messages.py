@@ -44,13 +44,13 @@ def parse_conversation(record: dict[str, Any], place: str) -> Conversation:
     variables = {name: value for name, value in given.items() if value is not None}
     if tools := _decoded(record.get("tools") or [], '"tools"', list):
         variables["tools"] = [_decoded(tool, 'each of "tools"', dict) for tool in tools]
+    # A table's messages may hold what JSON can't, such as the time that each was sent.
+    text = json.dumps([messages, variables], ensure_ascii=False, default=str, skipkeys=True)
     try:
-        json.dumps([messages, variables], ensure_ascii=False).encode()
+        messages, variables = json.loads(text.encode())
     except UnicodeEncodeError as error:
         half = brief(error.object[error.start])
         raise ValueError(f"it holds {half}, which is half a character. Remove it.") from None
-    except TypeError as error:
-        raise ValueError(f"a conversation holds only what JSON can ({error}).") from None
     return Conversation(messages, variables, place)
 
 

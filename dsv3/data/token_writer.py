@@ -39,8 +39,8 @@ def write_tokens(
         }
         turns = None
         if template:
-            ids = {*template.end_ids, tokenizer.eos_id} - {None}
-            ends = [tokenizer.spell([n]) for n in ids if n in range(tokenizer.vocab_size)]
+            ids = [n for n in (*template.end_ids, tokenizer.eos_id) if n is not None]
+            ends = {tokenizer.spell([n]) for n in ids if 0 <= n < tokenizer.vocab_size}
             turns = Turns(stack.enter_context(Renderer(template)), sorted(filter(None, ends)))
         writer, of_ids = _Entry(arrays, tokenizer, turns), ("stream", "examples", "chats")
         for batch in _batches(writer.prepared(records)):

@@ -88,7 +88,8 @@ def write_chat_tokenizer(folder, source=PLAIN):
 
 
 def chat_model(folder, source=PLAIN, **changes):
-    sizes = {"vocab_size": 304, "max_position_embeddings": 512, "eos_token_id": 1}
+    vocab_size = load_tokenizer(write_chat_tokenizer(folder, source)).vocab_size
+    sizes = {"vocab_size": vocab_size, "max_position_embeddings": 512, "eos_token_id": 1}
     return write_chat_tokenizer(our_folder(folder, **sizes | changes), source)
 
 

@@ -95,12 +95,15 @@ def test_token_ids_have_no_records_to_pack(tmp_path):
     assert held_out.batch(0, 1, None)[0].tolist() == [list(range(9))]
 
 
+# The peak is /proc's, since getrusage's starts at that of the parent process.
 MEASURE = """
-import resource, sys, pathlib
-from tests.data.test_packing import load
-rows, _ = load(pathlib.Path(sys.argv[1]), 4096)
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(peak / 1024, 1 - int(sys.argv[2]) / (len(rows) + len(_)) / 4097)
+import pathlib, re, sys
+from dsv3.data.batches import load_data
+from dsv3.data.tokenizer import ByteTokenizer
+path, sizes = pathlib.Path(sys.argv[1]), {"seq_len": 4096, "vocab_size": 256}
+rows = sum(map(len, load_data(path, None, ByteTokenizer(), pack=True, **sizes)))
+peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
+print(int(peak) / 1024, 1 - int(sys.argv[2]) / rows / 4097)
 """
 
 

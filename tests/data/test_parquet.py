@@ -2,6 +2,7 @@
 
 import os
 import sys
+from datetime import date
 
 import pytest
 
@@ -32,6 +33,14 @@ def test_no_record_gets_the_keys_of_another(tmp_path, form):
     others = [{"text": "a b"}, {"prompt": "a", "completion": "b"}]
     path = write_parquet(tmp_path / "a.parquet", [*map(form, records), *others], row_group_size=3)
     assert marked(folder, path) == marked(folder, records + others)
+
+
+def test_a_message_may_hold_what_json_cannot(tmp_path):
+    messages = [user("Q"), assistant("A", sent=date(2025, 1, 1))]
+    path = write_parquet(tmp_path / "a.parquet", [{"conversation": messages}])
+    assert marked(write_chat_tokenizer(tmp_path / "model"), path) == [
+        "<s><user>Q<assistant>«A</s>»"
+    ]
 
 
 def test_a_folders_parquet_files_are_read_only_where_it_has_no_other_data(tmp_path):

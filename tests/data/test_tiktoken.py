@@ -67,6 +67,7 @@ def test_a_pattern_in_the_folders_code_is_read_and_not_run(tmp_path):
     assert other.fingerprint() != kimi.fingerprint()
 
 
+@pytest.mark.filterwarnings("ignore:.*no end token")
 def test_replies_and_completions_are_scored_from_the_token_that_holds_their_start(tmp_path):
     records = [{"prompt": "世 ", "completion": "ab"}, {"messages": [user("é世"), assistant("é")]}]
     assert marked(write_tiktoken(tmp_path / "model"), records) == [
