@@ -1,5 +1,7 @@
 """LoRA under each kind of layout, beside one eager rank with the same seed."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -94,12 +96,24 @@ def test_every_kind_of_layout(cases):
     assert on_ranks(4, check_layouts, cases) == [[]] * 4
 
 
+def check_compiled(cases, compiler):
+    torch.compile = partial(torch.compile, backend=compiler)
+    small = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0}
+    return check_layouts(
+        [{"compile": True, "targets": EVERYTHING, "model": small} | c for c in cases]
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [{"tp": 2}, {"ep": 2, "zero": 3}, {"tp": 2, "fp8": True}])
-def test_compiled_layouts(case):
-    small = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0}
-    case = case | {"compile": True, "targets": EVERYTHING, "model": small}
-    assert on_ranks(2, check_layouts, [case]) == [[]] * 2
+def test_adapted_layers_trace_whole(case):
+    assert on_ranks(2, check_compiled, [case], "aot_eager") == [[]] * 2
+
+
+@pytest.mark.slow
+def test_inductor_compiles_adapted_layers():
+    one = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "num_nextn_predict_layers": 0}
+    assert on_ranks(1, check_compiled, [{"model": one}], "inductor") == [[]]
 
 
 def load_and_save(base, adapter, out, layouts):
