@@ -6,6 +6,7 @@ memory depends on the length of a row, and not on the number of records.
 
 import os
 import struct
+import weakref
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from dsv3.data.token_cache import Tokens, cached, mapped
 
 DOCUMENT, EXAMPLE, CHAT = range(3)
 _NAMES = "kept", "held-out"
+_INTEGER = np.dtype(np.int64)
 _BLOCK = 4096  # Records that are read at once.
 _PLACE, _LINKED, _NUMBER = struct.Struct("4q"), struct.Struct("5q"), struct.Struct("q")
 
@@ -32,22 +34,42 @@ class Piece(NamedTuple):
     scored: np.ndarray
 
 
+class _Stored:
+    """The file of a mapped array. Its slices are read, since mapped pages would stay resident."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.dtype, self.shape = array.dtype, array.shape
+        if isinstance(array, np.memmap):  # An empty one has no file.
+            self.path, self.row_bytes = Path(str(array.filename)), array.strides[0]
+            self.descriptor = os.open(self.path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self.descriptor)
+
+    def read(self, start: int, end: int) -> np.ndarray:
+        data = os.pread(self.descriptor, (end - start) * self.row_bytes, start * self.row_bytes)
+        return np.frombuffer(data, self.dtype).reshape(-1, *self.shape[1:])
+
+    def rows(self, first: int, last: int) -> Iterator[list[int]]:
+        for start in range(first, last, _BLOCK):
+            yield from self.read(start, min(start + _BLOCK, last)).tolist()
+
+
 class PieceRows:
     def __init__(self, tokens: Tokens, table: Path) -> None:
-        self.tokens, self.cut = tokens, int(table.with_suffix(".cut").read_text())
-        self.places = mapped(table.with_suffix(".places"), np.dtype(np.int64)).reshape(-1, 4)
-        self.edges = mapped(table.with_suffix(".edges"), np.dtype(np.int64))
+        self.ids = [_Stored(ids) for ids in (tokens.stream, tokens.examples, tokens.chats)]
+        self.scored, self.cut = _Stored(tokens.scored), int(table.with_suffix(".cut").read_text())
+        self.places = _Stored(mapped(table.with_suffix(".places"), _INTEGER).reshape(-1, 4))
+        self.edges = _Stored(mapped(table.with_suffix(".edges"), _INTEGER))
 
     def __len__(self) -> int:
-        return len(self.edges) - 1
+        return self.edges.shape[0] - 1
 
     def __getitem__(self, index: int) -> list[Piece]:
-        arrays, pieces = (self.tokens.stream, self.tokens.examples, self.tokens.chats), []
-        for kind, start, target, end in self.places[slice(*self.edges[index : index + 2])].tolist():
+        pieces = []
+        for kind, start, target, end in self.places.rows(*self.edges.read(index, index + 2)):
             scored = np.arange(start, end) >= target
             if kind == CHAT:
-                scored &= self.tokens.scored[start:end]
-            pieces.append(Piece(arrays[kind][start:end], scored))
+                scored &= self.scored.read(start, end)
+            pieces.append(Piece(self.ids[kind].read(start, end), scored))
         return pieces
 
 
@@ -60,7 +82,7 @@ def piece_rows(
     """
     bounds = tokens.documents, tokens.bounds, tokens.chat_bounds
     kinds = [kind for kind in (DOCUMENT, EXAMPLE, CHAT) if pack or kind == CHAT]
-    files = {kind: _file(bounds[kind]) for kind in kinds if len(bounds[kind])}
+    files = {kind: _Stored(bounds[kind]) for kind in kinds if len(bounds[kind])}
 
     def build(entry: Path) -> None:
         edges = [*kept[:CHAT], bisect_left(tokens.chat_bounds[:, 1], kept[CHAT])]
@@ -70,17 +92,18 @@ def piece_rows(
                 place
                 for kind, file in files.items()
                 for ends in [(edges[kind], len(bounds[kind])) if held_out else (0, edges[kind])]
-                for place in cutter.places(kind, _read(file, *ends))
+                for place in cutter.places(kind, file.rows(*ends))
             )
             rows = first_fit(places, seq_len + 1, entry) if pack else ([p] for p in places)
             _write(rows, entry / name)
             (entry / name).with_suffix(".cut").write_text(str(cutter.cut))
 
     # The files lie in `home/entry/`, and the home's name stands for the tokenizer and template.
-    home = {file.parent.parent.name for file in files.values()}
+    paths = [file.path for file in files.values()]
+    home = {path.parent.parent.name for path in paths}
     holds_out = sum(kept) < sum(map(len, bounds[:CHAT])) + tokens.summary["conversations"]
     variant = f"rows {home} {seq_len} {pack} {holds_out}"
-    with cached(source, list(files.values()), variant, build) as entry:
+    with cached(source, paths, variant, build) as entry:
         return [PieceRows(tokens, entry / name) for name in _NAMES]
 
 
@@ -114,7 +137,7 @@ class _Cutter:
     """Gives every scored token to one piece, and counts the records that don't stay whole."""
 
     def __init__(self, tokens: Tokens, seq_len: int) -> None:
-        self.tokens, self.seq_len = tokens, seq_len
+        self.scored, self.seq_len = _Stored(tokens.scored), seq_len
         self.cut, self.last_cut = 0, -1
 
     def places(self, kind: int, bounds: Iterable[list[int]]) -> Iterator[Place]:
@@ -128,8 +151,7 @@ class _Cutter:
             elif kind == CHAT:
                 self.cut += middle != self.last_cut  # A conversation may have several sequences.
                 self.last_cut = middle
-                scored = np.fromfile(_file(self.tokens.scored), bool, end - start, offset=start)
-                targets = start + np.flatnonzero(scored)
+                targets = start + np.flatnonzero(self.scored.read(start, end))
                 while len(targets):  # Each piece has half a row or more before its first target.
                     first = max(start, min(end - room, int(targets[0]) - half))
                     own, targets = np.split(targets, [np.searchsorted(targets, first + room)])
@@ -138,18 +160,6 @@ class _Cutter:
                 self.cut += 1
                 for at in range(max(start, min(end - room, middle - half)), end - 1, self.seq_len):
                     yield kind, at, max(target, at + 1), min(at + room, end)
-
-
-def _file(array: np.ndarray) -> Path:
-    assert isinstance(array, np.memmap)
-    return Path(str(array.filename))
-
-
-def _read(path: Path, first: int, last: int) -> Iterator[list[int]]:
-    """Rows of a table of bounds. They are read, since mapped pages would stay resident."""
-    for start in range(first, last, _BLOCK):
-        count = min(_BLOCK, last - start)
-        yield from np.fromfile(path, np.int64, 3 * count, offset=24 * start).reshape(-1, 3).tolist()
 
 
 def _write(rows: Iterable[list[Place]], table: Path) -> None:

@@ -101,7 +101,10 @@ import pathlib, re, sys
 from dsv3.data.batches import load_data
 from dsv3.data.tokenizer import ByteTokenizer
 path, sizes = pathlib.Path(sys.argv[1]), {"seq_len": 4096, "vocab_size": 256}
-rows = sum(map(len, load_data(path, None, ByteTokenizer(), pack=True, **sizes)))
+train, held_out = load_data(path, None, ByteTokenizer(), pack=True, **sizes)
+for start in range(0, 3200, 16):
+    train.batch(start, 16, 0), train.positions(start, 16, 0)
+rows = len(train) + len(held_out)
 peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
 print(int(peak) / 1024, 1 - int(sys.argv[2]) / rows / 4097)
 """
