@@ -26,7 +26,8 @@ def test_a_preset_survives_both_spellings(tmp_path, name):
     config = Config.load(name)
     assert Config.load(write(tmp_path, config.to_dict())) == config
     theirs = AutoConfig.from_pretrained(tmp_path)
-    assert theirs.model_type == ("deepseek_v2" if "v2" in name else "deepseek_v3")
+    types = {"deepseek-v2-lite": "deepseek_v2", "deepseek-v3.2": "deepseek_v32"}
+    assert theirs.model_type == (types | {"glm-5": "glm_moe_dsa"}).get(name, "deepseek_v3")
     assert theirs.num_key_value_heads == config.num_attention_heads
     theirs.save_pretrained(tmp_path)
     assert "rope_parameters" in (tmp_path / "config.json").read_text()
@@ -79,7 +80,7 @@ def test_null_and_zero_are_read_as_absence():
         ({"moe_layer_freq": 2}, "moe_layer_freq"),
         ({"seq_aux": False}, "seq_aux"),
         ({"num_key_value_heads": 2}, "num_key_value_heads"),
-        ({"model_type": "deepseek_v32", "index_topk": 2048}, "index_topk.*sparse attention"),
+        ({"index_topk": 2048}, "index_topk.*sparse attention.*deepseek_v32"),
         ({"model_type": "llama"}, "model_type='llama'"),
         ({"model_type": "deepseek_v2"}, "norm_topk_prob.*ambiguous"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling.*linear"),

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from dsv3.config import config_json
+from dsv3.config.canonical import canonical
+from dsv3.config.families import REFUSED_IN_V3
 from dsv3.config.options import MAX_SIZE, Rule, check_fields, option, rules_of, size
 from dsv3.config.presets import PRESETS
 from dsv3.errors import UsageError, suggestion
@@ -83,6 +85,16 @@ class Config:
     index_head_dim: int = size(128)
     indexer_rope_interleave: bool = False
     indexer_types: tuple[str, ...] | None = None  # "full" or "shared", by layer. None is all full.
+    prediction_indexer: bool = True  # Without one, an MTP module shares the last layer's choice.
+
+    # "dense" or "sparse", by layer. It is None where `first_k_dense_replace` says the same.
+    mlp_layer_types: tuple[str, ...] | None = None
+    router_bias: bool = True  # Whether `noaux_tc` has its bias.
+    post_mlp_layernorm: bool = False  # A norm on the result of each layer of experts.
+    # The query at position p is multiplied by 1 + beta · ln(1 + p // length).
+    llama_4_scaling_beta: float = option(0.0, least=0, null=0.0)
+    llama_4_scaling_length: int | None = size(None)  # With YaRN, its original context is taken.
+    embedding_initializer_range: float | None = option(None, above=0)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -93,6 +105,8 @@ class Config:
             cause = "must be even, because RoPE rotates pairs of elements."
             raise UsageError(f"qk_rope_head_dim={self.qk_rope_head_dim} {cause}")
         _check_routing(self)
+        for name, value in canonical(self).items():
+            object.__setattr__(self, name, value)
 
     @property
     def padding_row(self) -> int | None:
@@ -102,8 +116,21 @@ class Config:
 
     def has_indexer(self, layer: int) -> bool:
         """A layer of a sparse model that has none attends to the last indexer's choice of keys."""
-        shared = (self.indexer_types or ())[layer : layer + 1] == ("shared",)
-        return bool(self.index_topk) and not (shared and layer < self.num_hidden_layers)
+        if layer >= self.num_hidden_layers:
+            return bool(self.index_topk) and self.prediction_indexer
+        shared = self.indexer_types and self.indexer_types[layer] == "shared"
+        return bool(self.index_topk) and not shared
+
+    def has_experts(self, layer: int) -> bool:
+        if self.mlp_layer_types and layer < self.num_hidden_layers:
+            return self.mlp_layer_types[layer] == "sparse"
+        return layer >= self.first_k_dense_replace
+
+    def initial_std(self, name: str) -> float:
+        """Of the fresh values of the matrix of this name."""
+        tied = self.tie_word_embeddings and name == "lm_head.weight"
+        own = (tied or name == "model.embed_tokens.weight") and self.embedding_initializer_range
+        return own or self.initializer_range
 
     @classmethod
     def load(cls, source: str | Path) -> Self:
@@ -142,6 +169,11 @@ class Config:
                 changes["rope_scaling"] = yarn | {key.removeprefix("rope_scaling."): value}
             elif key in rules_of(type(self)):
                 changes[key] = value
+        if "first_k_dense_replace" in changes:
+            changes.setdefault("mlp_layer_types", None)
+        for name in "indexer_types", "mlp_layer_types":  # Fewer layers keep the first entries.
+            if kinds := getattr(self, name):
+                changes.setdefault(name, kinds[: changes.get("num_hidden_layers")])
         return replace(self, **changes)
 
 
@@ -159,7 +191,7 @@ def parse_setting(setting: str, cls: type[Config] = Config) -> tuple[str, Any]:
         name = key.removeprefix("rope_scaling.")
         if name not in ("type", "rope_type") and value is not None:
             _yarn_rule(name).checked(value)
-    elif key not in config_json.FIXED:
+    elif key not in REFUSED_IN_V3:
         hint = suggestion(key.lower(), known) or f" The fields are {', '.join(known)}."
         raise UsageError(f"--set: {brief(key)} is not a field of the config.{hint}")
     return key, value

@@ -1,149 +1,171 @@
-"""Translates between the fields of `Config` and config.json, in both of its spellings."""
+"""Translates between the fields of `Config` and config.json, in the spelling of any family."""
 
 import json
 from collections.abc import Collection, Mapping
+from copy import deepcopy
 from difflib import get_close_matches
 from typing import Any
 
-from dsv3.config.presets import DEEPSEEK_V2_LITE, DEEPSEEK_V3
+from dsv3.config.families import AS_IN_V3, FAMILIES, GENERAL, REFUSED_IN_V3, WRAPPERS, Family
+from dsv3.config.presets import INDEXER
+from dsv3.config.spellings import Fields
 from dsv3.errors import UsageError, suggestion
 from dsv3.files import brief
 
-# The type for a model that no class of transformers computes. Its Auto classes refuse this type.
-# Under one of their own types they would run the model and ignore the fields that differ.
-OWN_MODEL_TYPE = "dsv3"
-
-# What a file means by leaving a field out, as in the configuration classes of transformers.
-_V3_DEFAULTS = DEEPSEEK_V3 | {"rope_scaling": None, "max_position_embeddings": 4096}
-_V2_DEFAULTS = DEEPSEEK_V2_LITE | {
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "moe_intermediate_size": 1407,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "first_k_dense_replace": 0,
-    "num_experts_per_tok": None,
-    "aux_loss_alpha": 1e-4,
-    "q_lora_rank": 1536,
-    "rope_scaling": None,
-    "max_position_embeddings": 2048,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-_DEFAULTS = {
-    "deepseek_v3": _V3_DEFAULTS,
-    "deepseek_v2": _V2_DEFAULTS,
-    "kimi_k2": _V3_DEFAULTS,
-    OWN_MODEL_TYPE: _V3_DEFAULTS,
-}
-_CLASSES = {"deepseek_v3": "DeepseekV3ForCausalLM", "deepseek_v2": "DeepseekV2ForCausalLM"}
-_ALIASES = {
-    "num_mtp_layers": "num_nextn_predict_layers",
-    "num_local_experts": "n_routed_experts",
-    "num_experts": "n_routed_experts",
-}
-# Fields that change the mathematics, each with the one value that is implemented.
-FIXED = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "attention_dropout": 0.0,
-    "moe_layer_freq": 1,
-    "seq_aux": True,
-    "partial_rotary_factor": 1.0,
-    "sliding_window": None,
-    "llama_4_scaling": None,
-    "per_layer_config": None,
-}
+# Among a config's `extra`: the rest of the file, if the config was its `text_config`.
+OUTER = "outer_config"
 # Fields that follow from the others, and would go stale if they were kept.
-_DERIVED = ("model_type", "architectures", "head_dim", "qk_head_dim", "transformers_version")
+_DERIVED = "architectures", "head_dim", "qk_head_dim", "q_head_dim", "transformers_version"
+# These are written only where they differ, so that a V3 file has V3's fields alone.
+_UNWRITTEN = AS_IN_V3 | {"embedding_initializer_range": None}
+_LISTS = "eos_token_id", "indexer_types", "mlp_layer_types"
+_TIED, _QUANTISED = "tie_word_embeddings", "quantization_config"
 
 
-def from_json(document: Mapping[str, Any], declared: Collection[str]) -> dict[str, Any]:
+def from_json(document: Mapping[str, Any], declared: Collection[str]) -> Fields:
     """The arguments for a config class with the fields `declared`, from a parsed config.json.
 
     An absent field takes the default of the file's `model_type`, or else that of the class.
     """
-    given = dict(document)
-    refuse_unimplemented({name: value for name, value in given.items() if name not in declared})
+    given = _unwrapped(dict(document))
     model_type = _model_type(given)
-    for alias, name in _ALIASES.items():
+    family = FAMILIES[model_type]
+    if model_type in (*GENERAL, "kimi_k2"):
+        given.pop("model_type", None)  # The fields tell these apart. Any other type is kept.
+    read = [name for name in declared if name not in family.constants]
+    for alias, name in family.aliases.items():
         if alias in given and given.setdefault(name, given[alias]) != given.pop(alias):
             raise UsageError(f"{alias} and {name} mean the same, but differ. Keep one.")
+    family.read(given, family.defaults)
+    refuse_unimplemented({k: v for k, v in given.items() if k not in read}, family.refused)
     _read_rope(given)
     kv_heads = given.pop("num_key_value_heads", None)
-    extra = {k: v for k, v in given.items() if k not in declared and k not in _DERIVED}
-    _refuse_misspelt(extra, missing=[name for name in declared if name not in given])
-    fields = _DEFAULTS[model_type] | {k: v for k, v in given.items() if k in declared}
+    extra = {k: v for k, v in given.items() if k not in read and k not in _DERIVED}
+    _refuse_misspelt(extra, missing=[name for name in read if name not in given])
+    fields = family.defaults | family.constants | {k: v for k, v in given.items() if k in read}
     if kv_heads not in (None, fields["num_attention_heads"]):
         raise UsageError(
             f"num_key_value_heads={brief(kv_heads)} is not supported: latent attention (MLA) has "
             "a key for every head. Set it to num_attention_heads."
         )
-    normalised_v2 = model_type == "deepseek_v2" and fields["norm_topk_prob"]
-    if normalised_v2 and fields["routed_scaling_factor"] != 1:
-        raise UsageError(
-            "norm_topk_prob with a routed_scaling_factor is ambiguous in a deepseek_v2 model: "
-            "DeepSeek's code applies only the first, transformers only the second. Keep one, or "
-            f'set model_type to "{OWN_MODEL_TYPE}" to apply both.'
-        )
+    for name in family.required:
+        if not fields[name]:
+            cause = f"must be a whole number from 1 up in a model of type {model_type}"
+            raise UsageError(f"{name} {cause}, not {brief(fields[name])}.")
     return fields | {"extra": extra}
 
 
-def to_json(fields: dict[str, Any]) -> dict[str, Any]:
+def to_json(fields: Fields) -> Fields:
     """The publishers' spelling, which transformers 4 and 5 and the serving engines all read."""
-    fields = dict(fields)
-    extra = fields.pop("extra")
-    model_type = _fitting_type(fields)
+    model_type, fields = fitting_type(fields), dict(fields)
+    family, extra = FAMILIES[model_type], dict(fields.pop("extra"))
+    outer = extra.pop(OUTER, None)
+    # What another family ignored must not take effect in this one.
+    extra = {
+        name: value
+        for name, value in extra.items()
+        if (name not in fields or name in family.constants)
+        and value in (None, family.refused.get(name, value))
+        and name not in family.aliases
+    }
     if yarn := fields["rope_scaling"]:
         stated = {key: value for key, value in yarn.items() if value is not None}
         fields["rope_scaling"] = {"type": "yarn"} | stated
-    if isinstance(fields["eos_token_id"], tuple):
-        fields["eos_token_id"] = list(fields["eos_token_id"])
     derived = {
-        "architectures": [_CLASSES.get(model_type, "Dsv3ForCausalLM")],
+        "architectures": [family.architecture],
         "model_type": model_type,
         "num_key_value_heads": fields["num_attention_heads"],
         "hidden_act": "silu",
         "attention_bias": False,
-        "moe_layer_freq": 1,
+    } | ({"moe_layer_freq": 1} if "moe_layer_freq" in family.refused else {})
+    written = {
+        name: list(value) if name in _LISTS and isinstance(value, tuple) else value
+        for name, value in fields.items()
+        if name not in extra and _is_written(name, fields, family)
     }
-    return extra | derived | fields
+    family.write(document := extra | derived | written)
+    return _wrapped(document, outer) if outer else document
 
 
-def refuse_unimplemented(given: Mapping[str, Any]) -> None:
+def fitting_type(fields: Fields) -> str:
+    """The config's own family if its class computes this model, or else the first that does."""
+
+    def fits(family: Family) -> bool:
+        same = all(fields[name] == value for name, value in family.constants.items())
+        return same and all(map(fields.get, family.required)) and family.computes(fields)
+
+    names = fields["extra"].get("model_type"), *GENERAL
+    return next(name for name in names if name in FAMILIES and fits(FAMILIES[name]))
+
+
+def text_config(document: Fields) -> Fields:
+    """The part of a config.json that describes the language model."""
+    return document["text_config"] if document.get("model_type") in WRAPPERS else document
+
+
+def updated(document: Fields, changes: Fields) -> Fields:
+    """With `changes` to the language model's fields. A wrapper's own copies of them follow."""
+    if (text := text_config(document)) is document:
+        return document | changes
+    repeated = {name: value for name, value in changes.items() if name in document}
+    return document | repeated | {"text_config": text | changes}
+
+
+def refuse_unimplemented(given: Mapping[str, Any], refused: Fields = REFUSED_IN_V3) -> None:
     for name, value in given.items():
-        if name.startswith("index_") and value is not None:
-            raise UsageError(
-                f"{brief(name)} belongs to the sparse attention of DeepSeek-V3.2, which is not "
-                "supported. Use V3, V3.1 or R1."
-            )
-        if name in FIXED and value not in (None, FIXED[name]):
-            fix = "Remove it" if FIXED[name] is None else f"Set it to {json.dumps(FIXED[name])}"
+        if name in refused and value not in (None, refused[name]):
+            fix = "Remove it" if refused[name] is None else f"Set it to {json.dumps(refused[name])}"
+            if name == "index_topk":
+                fix = 'For sparse attention, set model_type to "deepseek_v32"'
             raise UsageError(f"{name}={brief(value)} is not supported. {fix}.")
 
 
-def _fitting_type(fields: dict[str, Any]) -> str:
-    biased, sigmoid = fields["topk_method"] == "noaux_tc", fields["scoring_func"] == "sigmoid"
-    if biased and sigmoid:
-        return "deepseek_v3"
-    if not (biased or sigmoid or fields["norm_topk_prob"]) and fields["rope_interleave"]:
-        return "deepseek_v2"
-    return OWN_MODEL_TYPE
+def _is_written(name: str, fields: Fields, family: Family) -> bool:
+    if name in family.constants:
+        return name in family.stated
+    if name in INDEXER:
+        return bool(fields["index_topk"])
+    return name not in _UNWRITTEN or fields[name] != _UNWRITTEN[name]
 
 
-def _model_type(given: dict[str, Any]) -> str:
+def _unwrapped(given: Fields) -> Fields:
+    """A wrapper's `text_config`. As in transformers, the wrapper decides if the head is tied."""
+    given.pop(OUTER, None)
+    model_type = given.get("model_type")
+    if not isinstance(model_type, str) or model_type not in WRAPPERS:
+        return given
+    text = given.pop("text_config", None)
+    if not isinstance(text, Mapping | None):
+        raise UsageError(f"text_config must be an object, not {brief(text)}.")
+    text = {"model_type": WRAPPERS[model_type].text_type} | dict(text or {})
+    if settings := given.pop(_QUANTISED, None):
+        text[_QUANTISED] = settings
+    given.pop("transformers_version", None)
+    return text | {_TIED: given.pop(_TIED, True), OUTER: deepcopy(given)}
+
+
+def _wrapped(text: Fields, outer: Fields) -> Fields:
+    own = {"architectures": [WRAPPERS[outer["model_type"]].architecture]} | outer
+    if _QUANTISED in text:
+        own[_QUANTISED] = text.pop(_QUANTISED)
+    return own | {_TIED: text[_TIED], "text_config": text}
+
+
+def _model_type(given: Fields) -> str:
     model_type = given.get("model_type")
     if not model_type:
         if "hidden_size" not in given:
             raise UsageError(
                 "it has neither model_type nor hidden_size, so it is no Hugging Face config.json."
             )
+        if given.get("index_topk"):
+            return "deepseek_v32"
         return "deepseek_v2" if "DeepseekV2" in str(given.get("architectures")) else "deepseek_v3"
-    if not isinstance(model_type, str) or model_type not in _DEFAULTS:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        known = [*FAMILIES] if OUTER in given else [*FAMILIES, *WRAPPERS]
         raise UsageError(
-            f"model_type={brief(model_type)} is not supported; these are: "
-            f"{', '.join(_DEFAULTS)}.{suggestion(str(model_type), _DEFAULTS)}"
+            f"model_type={brief(model_type)}{' in text_config' * (OUTER in given)} is not "
+            f"supported; these are: {', '.join(known)}.{suggestion(str(model_type), known)}"
         )
     return model_type
 

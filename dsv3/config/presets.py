@@ -62,6 +62,33 @@ KIMI_K2 = DEEPSEEK_V3 | {
     "eos_token_id": 163585,
 }
 
+INDEXER: dict[str, Any] = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
+
+GLM_5 = (
+    DEEPSEEK_V3
+    | INDEXER
+    | {
+        "vocab_size": 154880,
+        "hidden_size": 6144,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 78,
+        "num_attention_heads": 64,
+        "n_group": 1,
+        "topk_group": 1,
+        "q_lora_rank": 2048,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "rope_theta": 1000000.0,
+        "rope_scaling": None,
+        "max_position_embeddings": 202752,
+        "rms_norm_eps": 1e-5,
+        "bos_token_id": None,
+        "eos_token_id": (154820, 154827, 154829),
+        "index_n_heads": 32,
+        "indexer_rope_interleave": True,
+    }
+)
+
 DEEPSEEK_V2_LITE = DEEPSEEK_V3 | {
     "vocab_size": 102400,
     "hidden_size": 2048,
@@ -110,4 +137,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "moonlight": MOONLIGHT,
     "deepseek-v3": DEEPSEEK_V3,
     "kimi-k2": KIMI_K2,
+    "deepseek-v3.2": DEEPSEEK_V3 | INDEXER,
+    "glm-5": GLM_5,
 }

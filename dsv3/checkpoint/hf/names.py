@@ -124,6 +124,8 @@ def fused_place(stored: Stored) -> tuple[str, int, int]:
 
 def is_quantised(name: str) -> bool:
     """Whether an FP8 folder keeps it in FP8: the projections of attention, MLPs and experts."""
+    if ".indexer." in name:
+        return name.endswith((".wq_b.weight", ".wk.weight"))
     return re.search(r"\.(self_attn|mlp)\..*_proj\w*\.weight$", name) is not None
 
 

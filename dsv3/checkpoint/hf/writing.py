@@ -22,7 +22,7 @@ from dsv3.checkpoint.hf.folder import INDEX, SINGLE_FILE
 from dsv3.checkpoint.hf.tensor_files import Spec, write_file
 from dsv3.checkpoint.resume.step_folder import write_durably
 from dsv3.config import Config
-from dsv3.config.config_json import OWN_MODEL_TYPE
+from dsv3.config.families import OWN_MODEL_TYPE
 from dsv3.data.tokenizer import TOKENIZER_FILES
 from dsv3.errors import UsageError
 from dsv3.files import file_error
