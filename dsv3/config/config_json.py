@@ -6,14 +6,21 @@ from copy import deepcopy
 from difflib import get_close_matches
 from typing import Any
 
-from dsv3.config.families import AS_IN_V3, FAMILIES, GENERAL, REFUSED_IN_V3, WRAPPERS, Family
+from dsv3.config.families import (
+    AS_IN_V3,
+    FAMILIES,
+    GENERAL,
+    OUTER,
+    REFUSED_IN_V3,
+    WRAPPERS,
+    Family,
+    fitting_type,
+)
 from dsv3.config.presets import INDEXER
 from dsv3.config.spellings import Fields
 from dsv3.errors import UsageError, suggestion
 from dsv3.files import brief
 
-# Among a config's `extra`: the rest of the file, if the config was its `text_config`.
-OUTER = "outer_config"
 # Fields that follow from the others, and would go stale if they were kept.
 _DERIVED = "architectures", "head_dim", "qk_head_dim", "q_head_dim", "transformers_version"
 # These are written only where they differ, so that a V3 file has V3's fields alone.
@@ -85,17 +92,6 @@ def to_json(fields: Fields) -> Fields:
     }
     family.write(document := extra | derived | written)
     return _wrapped(document, outer) if outer else document
-
-
-def fitting_type(fields: Fields) -> str:
-    """The config's own family if its class computes this model, or else the first that does."""
-
-    def fits(family: Family) -> bool:
-        same = all(fields[name] == value for name, value in family.constants.items())
-        return same and all(map(fields.get, family.required)) and family.computes(fields)
-
-    names = fields["extra"].get("model_type"), *GENERAL
-    return next(name for name in names if name in FAMILIES and fits(FAMILIES[name]))
 
 
 def text_config(document: Fields) -> Fields:

@@ -66,6 +66,8 @@ class Family(NamedTuple):
     write: Callable[[Fields], None] = lambda document: None
     renamed: tuple[tuple[str, str], ...] = ()  # Patterns in its tensors' names, and ours for them.
     carried: str = "(?!)"  # The tensors that we don't run, unless the model has them.
+    uncounted_prediction: bool = False  # Its files may hold MTP modules that its config omits.
+    optional_bias: bool = False  # Its files may lack the routers' biases, which then are zero.
     stacked_experts: bool = False  # As `gate_up_proj` and `down_proj`, and not one by one.
 
 
@@ -76,12 +78,15 @@ class Wrapper(NamedTuple):
     text_type: str  # Where `text_config` names none.
 
 
+# Among a config's `extra`: the rest of the file, if the config was its `text_config`.
+OUTER = "outer_config"
 PREFIX = "language_model."  # Of the text model's tensors in a wrapper's folder.
 TOWERS = "vision_tower", "mm_projector", "multi_modal_projector"
 IN_TOWERS = rf"(model\.)?({'|'.join(TOWERS)})\."
 WITHOUT_PREFIX = (
     (r"^language_model\.lm_head\.", "lm_head."),
     (r"^(model\.)?language_model\.(model\.)*", "model."),
+    (r"^model\.blocks\.", "model.layers."),  # As transformers saves Kimi K2.5.
 )
 WRAPPERS = {
     "kimi_k25": Wrapper("Kimi_K25ForConditionalGeneration", "deepseek_v3"),
@@ -152,6 +157,7 @@ FAMILIES = {
         required=("q_lora_rank", "index_topk"),
         read=spellings.read_attention_types,
         carried=r"model\.layers\.61\.",
+        uncounted_prediction=True,
     ),
     "glm_moe_dsa": Family(
         "GlmMoeDsaForCausalLM",
@@ -164,6 +170,7 @@ FAMILIES = {
         read=spellings.read_indexer_types,
         write=spellings.write_indexer_types,
         carried=r"model\.layers\.78\.",
+        uncounted_prediction=True,
     ),
     "glm4_moe_lite": Family(
         "Glm4MoeLiteForCausalLM",
@@ -176,6 +183,7 @@ FAMILIES = {
         read=spellings.read_one_dense_layer,
         write=spellings.write_mlp_types,
         carried=r"model\.layers\.47\.",
+        uncounted_prediction=True,
     ),
     "youtu": Family(
         "YoutuForCausalLM",
@@ -213,6 +221,7 @@ FAMILIES = {
         write=spellings.write_mlp_types,
         renamed=((r"\.mlp\.post_mlp_layernorm\.", ".post_mlp_layernorm."),),
         carried=r".*\.(post_mlp_layernorm\.weight|inv_freq)$",
+        optional_bias=True,
     ),
     "mistral4": Family(
         "Mistral4ForCausalLM",
@@ -235,3 +244,22 @@ FAMILIES = {
 }
 # A model that is not of a family that computes it is saved as the first of these that does.
 GENERAL = "deepseek_v3", "deepseek_v2", "deepseek_v32", "glm_moe_dsa", OWN_MODEL_TYPE
+
+
+def fitting_type(fields: Fields) -> str:
+    """The config's own family if its class computes this model, or else the first that does."""
+
+    def fits(family: Family) -> bool:
+        same = all(fields[name] == value for name, value in family.constants.items())
+        return same and all(map(fields.get, family.required)) and family.computes(fields)
+
+    names = fields["extra"].get("model_type"), *GENERAL
+    return next(name for name in names if name in FAMILIES and fits(FAMILIES[name]))
+
+
+def family_of(config: Any) -> Family:
+    return FAMILIES[fitting_type(vars(config))]
+
+
+def is_wrapped(config: Any) -> bool:
+    return OUTER in config.extra

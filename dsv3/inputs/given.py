@@ -47,9 +47,9 @@ def checked(
     return Given(positions, first_keys, experts)
 
 
-def expert_layers(config: Config) -> range:
+def expert_layers(config: Config) -> list[int]:
     """The layers that have routed experts, without the prediction modules."""
-    return range(config.first_k_dense_replace, config.num_hidden_layers)
+    return [layer for layer in range(config.num_hidden_layers) if config.has_experts(layer)]
 
 
 def _per_token(name: str, x: Tensor, tokens: Tensor) -> Tensor:

@@ -19,8 +19,10 @@ class Block(nn.Module):
         self.input_layernorm = RMSNorm(hidden, eps, backend)
         self.self_attn = Attention(config, backend, index)
         self.post_attention_layernorm = RMSNorm(hidden, eps, backend)
-        dense = index < config.first_k_dense_replace
+        dense = not config.has_experts(index)
         self.mlp = MLP(hidden, config.intermediate_size, backend) if dense else MoE(config, backend)
+        normed = config.post_mlp_layernorm and not dense
+        self.post_mlp_layernorm = RMSNorm(hidden, eps, backend) if normed else None
 
     def forward(
         self, h: Tensor, rotary: Rotary, core: Core | None = None
@@ -29,7 +31,7 @@ class Block(nn.Module):
         h = h + self.self_attn(self.input_layernorm(h), rotary, core)
         out = self.mlp(self.post_attention_layernorm(h))
         out, routing = out if isinstance(out, tuple) else (out, None)
-        return h + out, routing
+        return h + (self.post_mlp_layernorm(out) if self.post_mlp_layernorm else out), routing
 
 
 class PredictionBlock(Block):

@@ -1,7 +1,8 @@
 """The angles of the rotary embedding, and YaRN's stretching of them (arXiv:2309.00071)."""
 
 import math
-from typing import NamedTuple
+from collections import namedtuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +13,9 @@ from dsv3.config import Config, Yarn
 class Rotary(NamedTuple):
     cos: Tensor  # float32 [B or 1, S, R/2]
     sin: Tensor
+
+
+ScaledRotary = namedtuple("ScaledRotary", "cos sin scale")  # And the queries' factor [B or 1, S].
 
 
 def rotary_at(positions: Tensor, config: Config) -> Rotary:  # [B or 1, S]
@@ -26,7 +30,11 @@ def rotary_at(positions: Tensor, config: Config) -> Rotary:  # [B or 1, S]
         frequency = frequency.lerp(frequency / yarn.factor, stretched)
         length = _rotary_length(yarn)
     angle = positions[..., None].float() * frequency
-    return Rotary(length * angle.cos(), length * angle.sin())
+    rotary = Rotary(length * angle.cos(), length * angle.sin())
+    if not (beta := config.llama_4_scaling_beta):
+        return rotary
+    step = yarn.original_max_position_embeddings if yarn else config.llama_4_scaling_length or 1
+    return cast(Rotary, ScaledRotary(*rotary, 1 + beta * (positions // step).float().log1p()))
 
 
 def softmax_scale(config: Config) -> float:

@@ -26,7 +26,7 @@ class Router(nn.Module):
         self.config, self.backend = config, backend
         self.weight = nn.Parameter(torch.empty(config.n_routed_experts, config.hidden_size))
         bias = torch.empty(config.n_routed_experts, dtype=torch.float32)
-        biased = config.topk_method == "noaux_tc"
+        biased = config.topk_method == "noaux_tc" and config.router_bias
         self.register_buffer("e_score_correction_bias", bias if biased else None)
         self.replayed: Tensor | None = None  # During a call with `routed_experts`: [B, S, K].
 

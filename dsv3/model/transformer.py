@@ -105,7 +105,7 @@ class DeepseekV3(nn.Module):
             )
         roles = roles_of(self)
         for name, tensor in (*self.named_parameters(), *self.named_buffers()):
-            init_weights(name, tensor, self.seed, config.initializer_range, init=roles[name].init)
+            init_weights(name, tensor, self.seed, config.initial_std(name), init=roles[name].init)
 
     def forward(
         self,

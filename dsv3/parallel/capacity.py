@@ -48,7 +48,7 @@ def activation_bytes(config: Config, layout: Layout, tokens: int, itemsize: int)
     if layout.recompute != "selective":
         head += 2 * c.qk_nope_head_dim + c.qk_rope_head_dim + c.v_head_dim
     experts = (c.num_experts_per_tok + c.n_shared_experts) * c.moe_intermediate_size
-    dense = min(c.first_k_dense_replace, c.num_hidden_layers)
+    dense = sum(not c.has_experts(layer) for layer in range(c.num_hidden_layers))
     columns = dense * c.intermediate_size + (c.num_hidden_layers - dense) * experts
     layer = 2 * c.hidden_size + c.num_attention_heads * head + 2 * columns // c.num_hidden_layers
     kept = max(layers * c.hidden_size, layer)

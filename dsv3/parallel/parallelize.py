@@ -124,7 +124,7 @@ def fill_fresh(model: DeepseekV3, only: Container[str] | None = None) -> None:
             module = model.get_submodule(path)
             key = f"{getattr(module, 'first_name', path)}.{own}"
             factor = isinstance(module, Adapted) and is_factor(name)
-            std = first_std(shape) if factor else model.config.initializer_range
+            std = first_std(shape) if factor else model.config.initial_std(key)
             init_weights(key, tensor, model.seed, std, shape, offset, roles[name].init)
 
 

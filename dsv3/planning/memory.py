@@ -34,6 +34,8 @@ from dsv3.torch_private import local
 
 STATIC = "parameters", "gradients", "master_weights", "optimizer_state"
 
+Kind = tuple[bool, bool]  # Whether a layer has experts, and an indexer.
+
 
 class Observed(NamedTuple):
     static: Counter[tuple[int, str, str]]  # By layer, one of STATIC, and "dense" or "expert".
@@ -78,8 +80,7 @@ def estimate(
     for index in range(job.layout.pp) if only is None else [only]:
         own = [stage for stage in short_stages if stage.rank == index]
         rank = index * job.world_size // job.layout.pp + _fullest(job)
-        dense = short.config.first_k_dense_replace
-        shape = tuple((s.first, s.last, *(i < dense for i in s.layers)) for s in own)
+        shape = tuple((s.first, s.last, *(kind_of(short.config, i) for i in s.layers)) for s in own)
         if (likeness := (shape, _adjacent(own))) not in seen:
             seen[likeness] = own, observe(short, rank, rounds=rounds)
         alike, observed = seen[likeness]
@@ -119,17 +120,31 @@ def shortened(job: Job, stages: Sequence[Stage]) -> tuple[Job, list[int]]:
     The middle one stands for the rest: under ZeRO-3, a layer's memory depends on its neighbours.
     """
     repeats: list[int] = []
-    split, dense = [], 0
+    split, kinds = [], list[Kind]()
     for stage in stages:
         before = len(repeats)
-        for is_dense, run in groupby(stage.layers, lambda i: i < job.config.first_k_dense_replace):
+        for kind, run in groupby(stage.layers, lambda layer: kind_of(job.config, layer)):
             count = len(list(run))
             repeats += [1, count - 2, 1] if count > 3 else [1] * count
-            dense = len(repeats) if is_dense else dense
+            kinds += [kind] * min(count, 3)
         split.append(len(repeats) - before)
-    dense += max(0, job.config.first_k_dense_replace - job.config.num_hidden_layers)
-    config = replace(job.config, num_hidden_layers=len(repeats), first_k_dense_replace=dense)
-    return replace(job.under(split=tuple(split)), config=config), repeats
+    return replace(job.under(split=tuple(split)), config=like_layers(job.config, kinds)), repeats
+
+
+def kind_of(config: Config, layer: int) -> Kind:
+    return config.has_experts(layer), config.has_indexer(layer)
+
+
+def like_layers(config: Config, kinds: Sequence[Kind]) -> Config:
+    """The config with one layer of each of `kinds`, and its own prediction modules."""
+    dense_modules = max(0, config.first_k_dense_replace - config.num_hidden_layers)
+    return replace(
+        config,
+        num_hidden_layers=len(kinds),
+        first_k_dense_replace=len(kinds) + dense_modules,
+        mlp_layer_types=tuple("sparse" if experts else "dense" for experts, _ in kinds),
+        indexer_types=tuple("full" if indexer else "shared" for _, indexer in kinds),
+    )
 
 
 def observe(

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -104,9 +105,9 @@ class Run:
         return target
 
     def _record_load(self, load: torch.Tensor) -> None:
-        step, first = self.position.step, self.trainer.model.config.first_k_dense_replace
+        step, config = self.position.step, self.trainer.model.config
         if self.mesh.rank == 0 and len(load) and logs.samples_load(step, self.recipe.steps):
-            layers = dict(enumerate(load.tolist(), first))
+            layers = dict(zip(filter(config.has_experts, count()), load.tolist(), strict=False))
             logs.record(self.out / logs.EXPERT_LOAD, {"step": step, "layers": layers})
 
     def _after_step(self, due: bool, signal: int) -> None:

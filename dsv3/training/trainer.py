@@ -232,7 +232,9 @@ class Trainer:
             if learns or self.update_frozen_bias:
                 router.update_bias(load[layer], self.bias_update_rate)
         lr = float(self.optimizer.param_groups[0]["lr"])
-        load = load[self.model.config.first_k_dense_replace :]
+        config = self.model.config
+        rows = [row for layer, row in enumerate(load) if config.has_experts(layer)]
+        load = torch.stack(rows) if rows else load[:0]
         return {"grad_norm": size, "lr": lr, "expert_load": load, **stats}
 
     def state_dict(self) -> dict[str, Any]:

@@ -107,7 +107,8 @@ def _convert(args: argparse.Namespace) -> int:
             specs = merge(args.source, args.adapter, *rest)
         else:
             specs = convert(args.source, *rest)
-    kind = args.dtype or str(specs[EMBEDDING].dtype).removeprefix("torch.")
+    embedding = next(spec for name, spec in specs.items() if name.endswith(EMBEDDING))
+    kind = args.dtype or str(embedding.dtype).removeprefix("torch.")
     size = sum(spec.nbytes for spec in specs.values())
     report = {"target": str(target), "dtype": kind, "tensors": len(specs), "bytes": size}
     text = "Wrote {tensors:,} tensors, {bytes:,} bytes of {dtype}, to {target}".format(**report)

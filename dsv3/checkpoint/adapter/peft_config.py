@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from dsv3.config.families import IN_TOWERS
 from dsv3.config.lora import Size, ends_with
 from dsv3.files import brief, file_error, read_json
 from dsv3.lora.attach import Matrix
@@ -17,6 +18,7 @@ WEIGHTS = "adapter_model.safetensors"
 MTP_WEIGHTS = "adapter_mtp.safetensors"
 BASE = "adapter_base.json"  # Its fingerprint, for which PEFT's config has no field.
 
+_INNER = "model.language_model."
 _UNSUPPORTED = (
     "alora_invocation_tokens",
     "layer_replication",
@@ -34,6 +36,7 @@ class PeftConfig:
 
     def __init__(self, path: Path) -> None:
         self.path, self.fields = path, read_json(path)
+        self.wrapped = False  # Whether it names the modules of a model with a vision tower.
         if not isinstance(self.fields, dict):
             raise file_error(path, "it must hold a JSON object, as PEFT writes it.")
         if (kind := self.fields.get("peft_type", "LORA")) != "LORA":
@@ -47,6 +50,7 @@ class PeftConfig:
 
     def size(self, name: str = "") -> Size:
         """Of the matrix of this name. rsLoRA's scale is given as the alpha that has its effect."""
+        name = peft_name(name, self.wrapped)
         rank = self._patterned("r", "rank_pattern", name)
         alpha = self._patterned("lora_alpha", "alpha_pattern", name)
         if type(rank) is not int or rank < 1:
@@ -56,15 +60,17 @@ class PeftConfig:
         return Size(rank, alpha * math.sqrt(rank) if self.fields.get("use_rslora") else alpha)
 
     def targets_parameter(self, name: str) -> bool:
+        name = peft_name(name, self.wrapped)
         return any(ends_with(name, str(target)) for target in self._list("target_parameters"))
 
     def targets_module(self, name: str) -> bool:
+        ours, name = name, peft_name(name, self.wrapped)
         if self._selects("exclude_modules", name) or not self._selects("target_modules", name):
             return False
         layers, targets = self._list("layers_to_transform"), self.fields["target_modules"]
         if not layers or isinstance(targets, str) or name in targets:
             return True
-        return any(name.startswith(f"model.layers.{layer}.") for layer in layers)
+        return any(ours.startswith(f"model.layers.{layer}.") for layer in layers)
 
     def _selects(self, key: str, name: str) -> bool:
         if isinstance(pattern := self.fields.get(key), str):
@@ -97,6 +103,15 @@ class PeftConfig:
         )
 
 
+def peft_name(name: str, wrapped: bool) -> str:
+    """In transformers, a model with a vision tower keeps its layers one level further down."""
+    return re.sub(r"^model\.", _INNER, name) if wrapped else name
+
+
+def our_name(name: str) -> str:
+    return re.sub(f"^{re.escape(_INNER)}", "model.", name.removeprefix(PREFIX))
+
+
 def holder(name: str, matrix: Matrix, adapted: Collection[str]) -> str:
     """The module of PEFT's model that holds this matrix's `lora_A` and `lora_B`.
 
@@ -114,7 +129,10 @@ def parameter_name(name: str, matrix: Matrix) -> str | None:
 
 
 def document(
-    sizes: Mapping[str, Size], matrices: Mapping[str, Matrix], base: str | None
+    sizes: Mapping[str, Size],
+    matrices: Mapping[str, Matrix],
+    base: str | None,
+    wrapped: bool = False,
 ) -> dict[str, Any]:
     """adapter_config.json. `matrices` are those that transformers' model has."""
     usual = Counter(sizes.values()).most_common(1)[0][0]
@@ -123,8 +141,13 @@ def document(
     # PEFT takes a bare `gate_proj`, `up_proj` or `down_proj` to mean the routed experts as well.
     experts = {f"mlp.experts.{kind}_proj" for kind in ("gate", "up", "down")}
     plain = {parameters[name] for name in parameters.keys() - sizes.keys()}
-    odd = {re.escape(parameters.get(n, n)): size for n, size in sizes.items() if size != usual}
-    return {
+    odd = {
+        re.escape(peft_name(parameters.get(name, name), wrapped)): size
+        for name, size in sizes.items()
+        if size != usual
+    }
+    towers = {"exclude_modules": f"{IN_TOWERS}.*"} if wrapped else {}
+    return towers | {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,

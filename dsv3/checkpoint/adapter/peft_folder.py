@@ -1,5 +1,6 @@
 """Reads an adapter in PEFT's format."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -15,12 +16,14 @@ from dsv3.checkpoint.adapter.peft_config import (
     WEIGHTS,
     PeftConfig,
     holder,
+    our_name,
     parameter_name,
 )
 from dsv3.checkpoint.hf import names
 from dsv3.checkpoint.hf.folder import Folder
 from dsv3.checkpoint.hf.tensor_files import Entry, Reader, read_header
 from dsv3.config import Config
+from dsv3.config.families import IN_TOWERS
 from dsv3.config.lora import Lora, Size, with_sizes
 from dsv3.files import brief, file_error, read_json
 from dsv3.lora.attach import Matrix, matrices_of
@@ -93,7 +96,8 @@ class PeftFolder(Adapter):
             if entry.end > path.stat().st_size:
                 raise file_error(path, f"it is cut off at {brief(entry.name)}. Copy it again.")
         self.reader.open(path)
-        return {name.removeprefix(PREFIX): entry for name, entry in header.items()}
+        self.settings.wrapped |= any(our_name(n) != n.removeprefix(PREFIX) for n in header)
+        return {our_name(name): entry for name, entry in header.items()}
 
     def _match(self, name: str) -> Size | None:
         """Finds a matrix's tensors and checks their shapes. None if it has no adapter."""
@@ -181,6 +185,9 @@ class PeftFolder(Adapter):
             entry = self.entries[key]
             if key in _COPIES:
                 self._check(key, entry, (self.config.vocab_size, self.config.hidden_size))
+            elif re.match(IN_TOWERS, key):
+                cause = f"{brief(entry.name)} adapts the vision tower, which dsv3 does not run."
+                raise file_error(entry.path, f"{cause} Merge it with PEFT, and load that model.")
             elif ".lora_embedding_" in key or "embed_tokens.base_layer" in key:
                 cause = f"{brief(entry.name)} adapts the embedding, which dsv3 does not. Merge it "
                 raise file_error(entry.path, f"{cause}with PEFT, and load that model.")

@@ -15,7 +15,9 @@ from dsv3.checkpoint.adapter.peft_config import BASE, MTP_WEIGHTS, PREFIX, WEIGH
 from dsv3.checkpoint.hf import names, writing
 from dsv3.checkpoint.hf.assets import companions_of, with_tokenizer
 from dsv3.checkpoint.hf.tensor_files import write_file
+from dsv3.checkpoint.hf.token_ids import CARRIED
 from dsv3.checkpoint.ranks import Ranks
+from dsv3.config.families import is_wrapped
 from dsv3.config.lora import Size
 from dsv3.data.tokenizer import Tokenizer
 from dsv3.errors import UsageError
@@ -53,9 +55,10 @@ def save_adapter(
             raise file_error(target, "it holds a model. Give the adapter a folder of its own.")
         base, layers = base_of(model), model.config.num_hidden_layers
         theirs = {n: m for n, m in matrices.items() if (names.layer_of(n) or 0) < layers}
-        settings = json.dumps(peft_config.document(sizes, theirs, base.name), indent=2) + "\n"
+        document = peft_config.document(sizes, theirs, base.name, is_wrapped(model.config))
+        settings = json.dumps(document, indent=2) + "\n"
         small = with_tokenizer(companions_of(model), tokenizer)
-        small = {name: data for name, data in small.items() if name != CONFIG}
+        small = {name: data for name, data in small.items() if name not in (CONFIG, CARRIED)}
         small[BASE] = json.dumps({"fingerprint": base.fingerprint}).encode()
         writing.begin(target)
         try:
@@ -90,7 +93,8 @@ def _gathered(
         if a.ndim == 3:
             a, b = rearrange(a, "e r i -> (e r) i"), rearrange(b, "e o r -> o (r e)")
         predicts = (names.layer_of(name) or 0) >= model.config.num_hidden_layers
-        key = PREFIX + peft_config.holder(name, matrices[name], sizes)
+        holder = peft_config.holder(name, matrices[name], sizes)
+        key = PREFIX + peft_config.peft_name(holder, is_wrapped(model.config))
         file = files.setdefault(MTP_WEIGHTS if predicts else WEIGHTS, {})
         file |= {f"{key}.lora_A.weight": a.contiguous(), f"{key}.lora_B.weight": b.contiguous()}
     return files

@@ -11,7 +11,15 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from dsv3.checkpoint.hf import token_ids
-from dsv3.checkpoint.hf.token_ids import CONFIG, GENERATION, SETTINGS, TOKENIZER, Files, document
+from dsv3.checkpoint.hf.token_ids import (
+    CARRIED,
+    CONFIG,
+    GENERATION,
+    SETTINGS,
+    TOKENIZER,
+    Files,
+    document,
+)
 from dsv3.data.tokenizer import TIKTOKEN, TOKENIZER_FILES, ByteTokenizer, Tokenizer
 from dsv3.files import file_error
 
@@ -27,7 +35,10 @@ TOKENIZER_PATTERNS = (
     "merges.txt",
     "additional_chat_templates/*.jinja",
 )
-COMPANIONS = (*TOKENIZER_PATTERNS, GENERATION, "configuration_*.py", "modeling_*.py", "LICENSE*")
+# These prepare the images for a vision tower.
+PROCESSORS = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
+CODE = "configuration_*.py", "modeling_*.py"
+COMPANIONS = (*TOKENIZER_PATTERNS, GENERATION, *PROCESSORS, *CODE, "LICENSE*")
 SMALL_FILES = (CONFIG, "*.safetensors.index.json", *COMPANIONS)
 MAX_BYTES = 2**28
 
@@ -67,7 +78,8 @@ def _read(path: Path) -> bytes:
 
 def needed_by(files: Mapping[str, bytes]) -> set[str]:
     """The names that `files` refer to by `auto_map`, imports or quotes. Not all of them exist."""
-    names = {name for file in (CONFIG, SETTINGS) for name in mapped_code(document(files, file))}
+    mapping = CONFIG, SETTINGS, *PROCESSORS
+    names = {name for file in mapping for name in mapped_code(document(files, file))}
     named = [value for key, value in document(files, SETTINGS).items() if "_file" in key]
     names.update(_QUOTED_FILE.findall(json.dumps(named)))
     for name in files:
@@ -92,10 +104,16 @@ def _imported(code: str, file: PurePosixPath) -> Iterator[str]:
                 yield from (f"{module}.py", f"{module}/__init__.py")
 
 
-def remember_companions(model: object, step: Path) -> None:
+def remember_companions(model: object, step: Path, carried: bool) -> None:
     """Takes over a checkpoint's files and token ids, so that a resumed run saves the same."""
     ids = token_ids.stated(document({CONFIG: _read(step / CONFIG)}, CONFIG))
-    vars(model)["companions"] = read_companions(step) | ids
+    vars(model)["companions"] = (
+        read_companions(step) | ids | (read_carried(step) if carried else {})
+    )
+
+
+def read_carried(step: Path) -> Files:
+    return {CARRIED: (step / CARRIED).read_bytes()} if (step / CARRIED).is_file() else {}
 
 
 def companions_of(model: Any) -> Files:

@@ -7,13 +7,16 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
+from dsv3.checkpoint.hf import int4
 from dsv3.checkpoint.hf.tensor_files import Box
 from dsv3.config import Config
+from dsv3.config.families import TOWERS, is_wrapped
 from dsv3.errors import UsageError
 from dsv3.files import brief
 
 FP8 = torch.float8_e4m3fn
 BLOCK = 128, 128
+PER_MATRIX = 2**31, 2**31  # A block that holds any matrix: Mistral has one scale for each.
 
 
 def quantization_config() -> dict[str, Any]:
@@ -25,15 +28,30 @@ def quantization_config() -> dict[str, Any]:
     }
 
 
+def settings_for(config: Config, per_matrix: bool = False, stated: bool = True) -> dict[str, Any]:
+    """The `quantization_config` of an FP8 folder. With `stated`, the config's own if that fits."""
+    own = config.extra.get("quantization_config") or {}
+    if per_matrix:
+        return dict(own)
+    in_blocks = own.get("quant_method") == "fp8" and own.get("weight_block_size", BLOCK)
+    settings = own if stated and in_blocks else quantization_config()
+    plain = {"modules_to_not_convert": ["lm_head", *TOWERS, *(f"model.{t}" for t in TOWERS)]}
+    return (plain if is_wrapped(config) else {}) | settings | {"weight_block_size": list(BLOCK)}
+
+
 def block_size(config: Config) -> tuple[int, int]:
     """The rows and columns that share a scale in a folder with this config."""
     match config.extra.get("quantization_config") or quantization_config():
         case {"quant_method": "fp8", **settings}:
             block = settings.get("weight_block_size", BLOCK)
+            block = PER_MATRIX if block is None else block
+        case {"quant_method": int4.METHOD}:
+            return BLOCK
         case {"quant_method": other} | other:
             raise UsageError(
                 f"quantization_config names {brief(other)}, but the only quantised weights that "
-                "can be read are block-scaled fp8. Use the model's bfloat16 or FP8 release."
+                f"can be read are fp8, and the INT4 of {int4.METHOD}. Use the model's bfloat16 or "
+                "FP8 release."
             )
     match block:
         case [int(rows), int(columns)] if min(rows, columns) > 0:

@@ -2,15 +2,16 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
+from itertools import chain
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from dsv3.checkpoint.hf import block_scales, names, sources, writing
+from dsv3.checkpoint.hf import block_scales, carried, names, published, sources, writing
 from dsv3.checkpoint.hf.block_scales import FP8
 from dsv3.checkpoint.hf.folder import Folder
-from dsv3.checkpoint.hf.tensor_files import Spec
+from dsv3.checkpoint.hf.tensor_files import Spec, specs_of
 from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.files import file_error
@@ -62,28 +63,42 @@ def export(
 ) -> dict[str, Spec]:
     """Writes each tensor of a model with `config`, as `change` makes it of the folder's."""
     existed = target.exists()
-    table, specs = (
-        names.stored_tensors(config),
-        stored_specs(config, dtype, folder.float32_routers()),
-    )
+    table = names.stored_tensors(config)
+    groups = published.groups_of(config, table)
+    unused = carried.to_save(folder.carried(), config, groups)
+    specs = stored_specs(config, dtype, folder.float32_routers()) | specs_of(unused)
     plans = writing.plan_files([specs])
     document = writing.config_document(config, _unquantised(dtype), companions)
     if dtype == FP8:
-        document["quantization_config"] = block_scales.quantization_config()
+        document["quantization_config"] = block_scales.settings_for(config, stated=False)
+
+    def read(name: str) -> Tensor:
+        stored = table[name]
+        # A tied folder fills a separate head from the embedding.
+        place = next(n for n in (name, stored.source, names.EMBEDDING) if n in folder.weights)
+        empty = not all(stored.shape)
+        return change(
+            stored, torch.empty(stored.shape, device="cpu") if empty else folder.read(place)
+        )
+
+    def converted() -> Iterator[Tensor]:
+        for name, members in groups.items():
+            kind = specs[name].dtype
+            if not published.is_stack(name):
+                yield from _converted(name, read(members[0]), kind)
+                continue
+            each = len(members) // config.n_routed_experts
+            experts = (members[start : start + each] for start in range(0, len(members), each))
+            parts = (_converted(name, torch.cat([*map(read, own)]), kind) for own in experts)
+            yield from map(torch.stack, zip(*parts, strict=True))
 
     def tensors() -> Iterator[Tensor]:
         done, total = 0, sum(spec.nbytes for spec in specs.values())
-        for name, stored in table.items():
-            # A tied folder fills a separate head from the embedding.
-            place = next(n for n in (name, stored.source, names.EMBEDDING) if n in folder.weights)
-            weight = (
-                folder.read(place) if all(stored.shape) else torch.empty(stored.shape, device="cpu")
-            )
-            for tensor in _converted(name, change(stored, weight), specs[name].dtype):
-                done += tensor.nbytes
-                if progress:
-                    progress(done, total)
-                yield tensor.contiguous()
+        for tensor in chain(converted(), unused.values()):
+            done += tensor.nbytes
+            if progress:
+                progress(done, total)
+            yield tensor.contiguous()
 
     writing.begin(target)
     try:
@@ -103,15 +118,16 @@ def stored_specs(
     config: Config, dtype: torch.dtype, float32: Collection[str] = ()
 ) -> dict[str, Spec]:
     """Every tensor of a folder in `dtype`. In FP8, a weight is followed by its scales."""
-    specs = {}
-    for name, stored in names.stored_tensors(config).items():
-        if dtype == FP8 and names.is_quantised(name) and all(stored.shape):
-            specs[name] = Spec(FP8, stored.shape)
-            specs[name + names.SCALE] = Spec(torch.float32, block_scales.scale_shape(stored.shape))
-        elif name in float32:
-            specs[name] = Spec(torch.float32, stored.shape)
+    specs, table = {}, names.stored_tensors(config)
+    for name, members in published.groups_of(config, table).items():
+        shape, first = published.joined_shape(name, members, table), members[0]
+        if dtype == FP8 and names.is_quantised(first) and all(shape):
+            specs[name] = Spec(FP8, shape)
+            specs[name + names.SCALE] = Spec(torch.float32, block_scales.scale_shape(shape))
+        elif first in float32:
+            specs[name] = Spec(torch.float32, shape)
         else:
-            specs[name] = Spec(stored.dtype or _unquantised(dtype), stored.shape)
+            specs[name] = Spec(table[first].dtype or _unquantised(dtype), shape)
     return specs
 
 

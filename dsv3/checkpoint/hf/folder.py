@@ -9,12 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dsv3.checkpoint.hf import names
+from dsv3.checkpoint.hf import carried, inferred, int4, names, published
 from dsv3.checkpoint.hf.assets import read_companions
-from dsv3.checkpoint.hf.block_scales import block_size, dequantise, scale_shape
+from dsv3.checkpoint.hf.block_scales import PER_MATRIX, block_size, dequantise, scale_shape
 from dsv3.checkpoint.hf.tensor_files import DTYPES, Box, Entry, Reader, read_header
 from dsv3.checkpoint.ranks import Ranks
 from dsv3.config import Config
+from dsv3.config.families import is_wrapped
 from dsv3.errors import UsageError
 from dsv3.files import brief, file_error, printable, read_json
 
@@ -36,6 +37,7 @@ class Weight(NamedTuple):
     scales: Entry | None
     first_row: int  # These two locate an expert within a tensor that transformers has fused.
     expert: int | None
+    words: Entry | None = None  # Of an INT4 weight, whose `values` are then its scales.
 
 
 class Folder:
@@ -47,17 +49,22 @@ class Folder:
             raise file_error(self.path, "this is a file. Name the folder that holds the weights.")
         stated = Config.load(self.path)
         try:
-            self.block = block_size(stated)
+            self.block, self.group = block_size(stated), int4.group_size(stated)
         except UsageError as error:
             raise file_error(self.path / "config.json", str(error)) from None
         self.problems: list[Problem] = []
-        self.entries: dict[str, Entry] = {}  # What the files hold, by the names that they use.
+        self.entries: dict[str, Entry] = {}  # What the files hold, without a family's prefix.
         self.weights: dict[str, Weight] = {}  # What the model needs, by the published names.
         self.reader, self.changes = Reader(), changes
-        self.index = self._read_index()
+        self.naming = published.Naming(stated)
+        self.index = {self.naming.ours(name): file for name, file in self._read_index().items()}
         files = self._files()
         self._read_headers(files)
-        self.config, self.notes = self._without_absent_prediction(stated)
+        held = {*self.entries, *self.index}
+        self.config, self.notes = inferred.without_absent_prediction(stated, held)
+        self.config = inferred.from_names(self.config, held, self.naming.unusual(self.entries))
+        if is_wrapped(stated) and stated.tie_word_embeddings and self._has_its_own_head():
+            self.config = replace(self.config, tie_word_embeddings=False)
         self.table = names.stored_tensors(self.config, changes)
         self._match()
         if self.problems and not self.index:
@@ -99,6 +106,10 @@ class Folder:
     def companions(self) -> dict[str, bytes]:
         return read_companions(self.path)
 
+    def carried(self) -> dict[str, Tensor]:
+        """The tensors that the model does not run, by their names in the files."""
+        return {entry.name: self.reader.read(entry, ()) for entry in self.unused}
+
     def float32_routers(self) -> set[str]:
         """Those among 16-bit weights, as transformers keeps them. Rounding would reroute."""
         types = {name: self.dtype(name) for name in self.weights if not self.table[name].added}
@@ -106,25 +117,33 @@ class Folder:
         return {n for n, t in types.items() if mixed and names.is_router(n) and t == torch.float32}
 
     def read(self, name: str, box: Box | None = None) -> Tensor:
-        """A box of a tensor in the published form, dequantised to float32 if it is FP8."""
+        """A box of a tensor in the published form, dequantised to float32 if need be."""
+        if words := self.weights[name].words:
+            rows, columns = box or tuple(slice(0, size) for size in self.table[name].shape)
+            stored = (self.reader.read(e, (rows,)) for e in (words, self.weights[name].values))
+            return int4.unpacked(next(stored), next(stored), columns, self.group)
         values, scales, box = self.read_stored(name, box)
         return values if scales is None else dequantise(values, box, scales, self.block)
 
     def read_stored(self, name: str, box: Box | None = None) -> tuple[Tensor, Tensor | None, Box]:
         """A box's values as stored, all the scales of its matrix, and its place in that matrix."""
-        values, scales, first, expert = self.weights[name]
+        values, scales, first, expert, _ = self.weights[name]
         box = box or tuple(slice(0, size) for size in self.table[name].shape)
         if expert is None:
-            return self.reader.read(values, box), scales and self.reader.read(scales, ()), box
+            return self.reader.read(values, box), scales and self._scales(scales, ()), box
         own, box = (
             slice(expert, expert + 1),
             (slice(first + box[0].start, first + box[0].stop), box[1]),
         )
         part = self.reader.read(values, (own, *box))[0]
-        return part, scales and self.reader.read(scales, (own,))[0], box
+        return part, scales and self._scales(scales, (own,)), box
 
     def dtype(self, name: str) -> torch.dtype:
         return DTYPES[self.weights[name].values.dtype]
+
+    def _scales(self, scales: Entry, box: Box) -> Tensor:
+        found = self.reader.read(scales, box)
+        return found.view(1, 1) if self.block == PER_MATRIX else found[0] if box else found
 
     def _read_index(self) -> dict[str, str]:
         path = self.path / INDEX
@@ -166,26 +185,22 @@ class Folder:
                 self._report("cut off", file, f"it has {size:,} of {whole:,} bytes")
             elif header and size > whole:  # As when a download starts again at the end of a part.
                 self._report("damaged file", file, f"it has {size:,} bytes, not {whole:,}")
-            for name, entry in header.items():
+            for entry in header.values():
+                name = self.naming.ours(entry.name)
                 if entry.end > size:
-                    self._report("cut off", name, f"in {file}")
+                    self._report("cut off", entry.name, f"in {file}")
                 if name in self.entries and name not in self.index:
                     self._report("duplicate", name, f"in {self.entries[name].path.name} and {file}")
                 if name not in self.entries or self.index.get(name) == file:
                     self.entries[name] = entry
 
-    def _without_absent_prediction(self, config: Config) -> tuple[Config, list[str]]:
-        """Drops the MTP modules that the files lack. transformers saves only their count."""
-        layers = {names.layer_of(name) for name in (*self.entries, *self.index)}
-        depths = enumerate(names.prediction_layers(config), 1)
-        found = max((depth for depth, layer in depths if layer in layers), default=0)
-        if found == config.num_nextn_predict_layers or not layers:
-            return config, []
-        note = (
-            f"config.json has num_nextn_predict_layers={config.num_nextn_predict_layers}, but the "
-            f"files hold {found} multi-token prediction module(s). Going on with {found}."
-        )
-        return replace(config, num_nextn_predict_layers=found), [note]
+    def _has_its_own_head(self) -> bool:
+        """A wrapper's config ties the head by default. transformers keeps one that differs."""
+        pair = [self.entries[n] for n in (names.HEAD, names.EMBEDDING) if n in self.entries]
+        if self.problems or len(pair) < 2 or any(len(entry.shape) != 2 for entry in pair):
+            return names.HEAD in self.index and names.EMBEDDING in self.index
+        head, embedding = (self.reader.read(entry, (slice(0, 16),)).float() for entry in pair)
+        return not head.equal(embedding)
 
     def _match(self) -> None:
         """Finds each expected tensor, under its own name or within a fused one."""
@@ -196,6 +211,10 @@ class Folder:
         sound: dict[str, bool] = {}
         for name, stored in self.table.items():
             key, shape, first = name, stored.shape, 0
+            if name + int4.PACKED in self.entries and len(shape) == 2 and not stored.added:
+                sound |= dict.fromkeys((name + suffix for suffix in int4.SUFFIXES), True)
+                self._match_int4(name, *shape)
+                continue
             if stored.expert is not None and name not in self.entries:
                 fused, rows, row = names.fused_place(stored)
                 if fused in self.entries:
@@ -211,11 +230,20 @@ class Folder:
                 self.weights[name] = Weight(
                     values, scales, first, stored.expert if key != name else None
                 )
-        for name, entry in self.entries.items():
-            derived = name.endswith(".rotary_emb.inv_freq")  # Old releases saved these constants.
-            if name.removesuffix(names.SCALE) not in sound and not derived:
+        others = {n: e for n, e in self.entries.items() if n.removesuffix(names.SCALE) not in sound}
+        kept, self.unused = carried.among(others, self.config), list[Entry]()
+        for name, entry in others.items():
+            if name in kept or (self.block == PER_MATRIX and carried.is_activation_scale(name)):
+                self.unused.append(entry)
+            elif not name.endswith(".rotary_emb.inv_freq"):  # Old releases saved these constants.
                 detail = f"in {entry.path.name}, but not in the config's model"
-                self._report("unknown", name, detail)
+                self._report("unknown", entry.name, detail)
+
+    def _match_int4(self, name: str, rows: int, columns: int) -> None:
+        words, scales = name + int4.PACKED, name + int4.SCALE
+        fits = self._is(words, (rows, -(-columns // int4.PER_WORD)), ("I32",))
+        if self._is(scales, (rows, -(-columns // self.group)), _PLAIN) and fits:
+            self.weights[name] = Weight(self.entries[scales], None, 0, None, self.entries[words])
 
     def _fits(self, name: str, shape: tuple[int, ...]) -> bool:
         """FP8 values never pass without scales, nor scales without FP8 values."""
@@ -224,7 +252,11 @@ class Folder:
             name in self.entries and self.entries[name].dtype in _FP8
         )
         if quantised and len(shape) > 1:
-            scales_fit = self._is(scale, scale_shape(shape, self.block), (*_PLAIN, "F8_E8M0"))
+            grid = scale_shape(shape, self.block)
+            if self.block == PER_MATRIX and scale in self.entries:  # Its ones may be left out.
+                held = self.entries[scale].shape
+                grid = held if held in (grid[:-2], grid[:-1]) else grid
+            scales_fit = self._is(scale, grid, (*_PLAIN, "F8_E8M0"))
             return self._is(name, shape, _FP8) and scales_fit
         if scale in self.entries:
             self._report("unknown", scale, "only matrices have scales")
@@ -232,8 +264,9 @@ class Folder:
 
     def _is(self, name: str, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> bool:
         entry = self.entries.get(name)
+        place = f", in {self.index[name]}" if name in self.index else ""
+        name = entry.name if entry else self.naming.theirs(name)
         if entry is None:
-            place = f", in {self.index[name]}" if name in self.index else ""
             self._report("missing", name, f"expected {list(shape)}{place}")
         elif entry.shape != shape:
             self._report("misshapen", name, f"it is {list(entry.shape)}, expected {list(shape)}")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dsv3.checkpoint.hf import names
-from dsv3.checkpoint.hf.block_scales import BLOCK, FP8, quantise, scale_shape
+from dsv3.checkpoint.hf.block_scales import BLOCK, FP8, PER_MATRIX, quantise, scale_shape
 from dsv3.checkpoint.hf.folder import Folder
 from dsv3.checkpoint.hf.names import SCALE, Stored, Table, local_parts, stored_shards
 from dsv3.checkpoint.hf.tensor_files import DTYPES, Box
@@ -39,10 +39,10 @@ def folder_types(config: Config, source: Folder, places: Mapping[str, str]) -> T
     """Each tensor's dtype, if the kernels can take them. A folder without FP8 gets quantised."""
     types = {name: source.dtype(place) for name, place in places.items()}
     for name, place in places.items():
-        values, scales, first_row, _ = source.weights[place]
+        values, scales, first_row, *_ = source.weights[place]
         if scales is None:
             continue
-        if source.block != BLOCK or first_row % BLOCK[0]:
+        if source.block != PER_MATRIX and (source.block != BLOCK or first_row % BLOCK[0]):
             raise _refusal(source, f"{place} does not start a grid of 128×128 blocks")
         if types[name] != FP8:
             raise _refusal(source, f"{place} is {values.dtype}, not F8_E4M3")
@@ -103,8 +103,10 @@ def read_from(
         return _quantised(source.read(places[name]), box)
     values, scales, _ = source.read_stored(places[name], box)
     assert scales is not None
-    top, (bands, _) = weight.first_row // BLOCK[0], scale_shape(source.table[places[name]].shape)
-    return values, scales[top : top + bands]
+    top, grid = weight.first_row // BLOCK[0], scale_shape(source.table[places[name]].shape)
+    return values, scales.expand(grid) if source.block == PER_MATRIX else scales[
+        top : top + grid[0]
+    ]
 
 
 def _quantised(weight: Tensor, box: Box) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -38,8 +38,12 @@ class Gathering:
         dtype: torch.dtype | None,
         ranks: Ranks,
         fixed: dict[str, torch.dtype],
+        groups: Iterable[list[str]],
     ) -> None:
-        """`fixed` gives the dtype of some tensors. The others are saved in `dtype`."""
+        """`fixed` gives the dtype of some tensors. The others are saved in `dtype`.
+
+        The tensors of a group have one writer, and come one after another.
+        """
         self.ranks, self.table = ranks, table
         owned = [shard for shard in stored_shards(model, table) if shard.owner]
         self.local = {name: view for shard in owned for name, _, view in local_parts(shard, table)}
@@ -67,12 +71,15 @@ class Gathering:
             usual = stored.dtype or dtypes.get(stored.source, dtypes[EMBEDDING])
             self.specs[name] = Spec(fixed.get(self.sources[name], usual), stored.shape)
         # Tensors that must travel go first, so that no rank waits while another writes its own.
-        order = sorted(table, key=lambda name: len(self.parts[self.sources[name]]) < 2)
-        self.writers, load = {}, [0] * ranks.size
-        for name in order:
-            holders = [part.rank for part in self.parts[self.sources[name]]]
-            self.writers[name] = writer = min(holders or [0], key=load.__getitem__)
-            load[writer] += self.specs[name].nbytes
+        order = sorted(groups, key=lambda group: len(self._holders(group)) < 2)
+        self.writers, load = dict[str, int](), [0] * ranks.size
+        for group in order:
+            writer = min(self._holders(group) or [0], key=load.__getitem__)
+            self.writers |= dict.fromkeys(group, writer)
+            load[writer] += sum(self.specs[name].nbytes for name in group)
+
+    def _holders(self, group: list[str]) -> list[int]:
+        return sorted({part.rank for name in group for part in self.parts[self.sources[name]]})
 
     def shares(self) -> list[dict[str, Spec]]:
         shares: list[dict[str, Spec]] = [{} for _ in range(self.ranks.size)]
@@ -89,7 +96,8 @@ class Gathering:
                 if source in self.local:
                     dist.send(self.local[source].to("cpu", dtype).contiguous(), writer, group)
                 continue
-            if len(self.parts[source]) == 1:  # Copy only what may share memory with another.
+            if [part.rank for part in self.parts[source]] == [rank]:
+                # Copy only what may share memory with another.
                 shared = self.table[name].optional or self.table[name].added
                 yield self.local[source].to("cpu", dtype, copy=shared).contiguous()
                 continue

@@ -4,6 +4,7 @@ import gc
 import warnings
 from collections import deque
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ import torch
 from dsv3.checkpoint.adapter.adapter import Adapter
 from dsv3.checkpoint.adapter.base import Base, base_of, fingerprint
 from dsv3.checkpoint.adapter.sources import open_adapter
-from dsv3.checkpoint.hf import fp8_models, names, sources, writing
+from dsv3.checkpoint.hf import carried, fp8_models, names, sources, writing
 from dsv3.checkpoint.hf.assets import companions_of, with_tokenizer
-from dsv3.checkpoint.hf.block_scales import BLOCK, FP8, quantization_config
+from dsv3.checkpoint.hf.block_scales import FP8, PER_MATRIX, settings_for
 from dsv3.checkpoint.hf.folder import Folder
 from dsv3.checkpoint.hf.gathering import Gathering
+from dsv3.checkpoint.hf.published import Joining
+from dsv3.checkpoint.hf.tensor_files import specs_of
 from dsv3.checkpoint.hf.token_ids import GENERATION
 from dsv3.checkpoint.ranks import Ranks
 from dsv3.config import Config
@@ -137,7 +140,8 @@ def save_pretrained(
     """Writes a folder that transformers loads, in `dtype` or else the model's own.
 
     Every rank of a sharded model must call it, and all must see the same folder. The tokenizer
-    and generation config of the folder that the model came from are saved with it. With a
+    and generation config of the folder that the model came from are saved with it, and so are
+    its tensors that the model does not run, such as a vision tower. With a
     `tokenizer`, the saved configs state its start and end tokens. Weights that
     are held in FP8 stay so, and that model's other tensors default to their folder's types.
     Parameters and persistent buffers that you added are saved under their names; `load_weights`
@@ -157,13 +161,19 @@ def save_pretrained(
     fixed = fp8_models.types_of(model, dtype)
     table = names.stored_tensors(model.config, names.changes_of(model, ranks))
     table = fp8_models.with_scales(table, fixed)
-    gathering = Gathering(model, table, dtype, ranks, fixed)
-    plans = writing.plan_files(gathering.shares())
+    per_matrix = FP8 in fixed.values() and vars(model).get("scales_per_matrix", False)
+    joining = Joining(model.config, table, per_matrix)
+    gathering = Gathering(model, table, dtype, ranks, fixed, joining.groups.values())
+    shares = [joining.specs(share) for share in gathering.shares()]
+    unused = carried.unpacked(companions_of(model) if ranks.rank == 0 else {})
+    unused = carried.to_save(unused, model.config, joining.groups, per_matrix)
+    plans = writing.plan_files([shares[0] | ranks.gather(specs_of(unused))[0], *shares[1:]])
 
     def write() -> None:
         tensors = gathering.tensors()
         try:
-            writing.write_files(target, plans[ranks.rank], tensors)
+            joined = joining.tensors(shares[ranks.rank], tensors)
+            writing.write_files(target, plans[ranks.rank], chain(joined, unused.values()))
         except UsageError:
             deque(tensors, maxlen=0)  # The other ranks are still waiting to send and to receive.
             raise
@@ -176,8 +186,7 @@ def save_pretrained(
             main_dtype = gathering.specs[names.EMBEDDING].dtype
             config = writing.config_document(model.config, main_dtype, files)
             if FP8 in fixed.values():
-                settings = model.config.extra.get("quantization_config") or quantization_config()
-                config["quantization_config"] = settings | {"weight_block_size": list(BLOCK)}
+                config["quantization_config"] = settings_for(model.config, per_matrix)
             writing.describe(target, plans, config, files)
 
     ranks.together(lambda: writing.begin(target), first_only=True)
@@ -198,7 +207,7 @@ def places_in(source: Folder, config: Config) -> dict[str, str]:
     """The folder's name for each tensor of a model with `config`, which may have fewer layers."""
     places, shift = {}, source.config.num_hidden_layers - config.num_hidden_layers
     for name, stored in _table(config, source).items():
-        if stored.optional or (".self_attn.indexer." in name and not source.config.index_topk):
+        if stored.optional or _starts_fresh(name, config, source.config):
             continue
         layer, place = names.layer_of(name), name
         if layer is not None and layer >= config.num_hidden_layers:  # A prediction module.
@@ -221,13 +230,24 @@ def places_in(source: Folder, config: Config) -> dict[str, str]:
     return places
 
 
+def _starts_fresh(name: str, config: Config, held: Config) -> bool:
+    """An indexer or a routing bias that the model has, and a folder with `held` is without."""
+    if ".self_attn.indexer." in name:
+        predicts = names.layer_of(name) in names.prediction_layers(config)
+        return not held.index_topk or (predicts and not held.prediction_indexer)
+    return name.endswith(".e_score_correction_bias") and not held.router_bias
+
+
 @torch.no_grad()
 def fill(model: DeepseekV3, source: Folder) -> None:
     """Every rank of a sharded model must call it, with a folder that has been checked."""
     places = places_in(source, model.config)
-    source = source.verified(Ranks(model))
-    kept = source.float32_routers()
-    vars(model).update(companions=source.companions(), float32_routers=bool(kept))
+    source = source.verified(ranks := Ranks(model))
+    kept, files = source.float32_routers(), source.companions()
+    if ranks.rank == 0 and not lora_of(model):
+        files = files | carried.packed(source.carried())
+    per_matrix = source.block == PER_MATRIX and any(w.scales for w in source.weights.values())
+    vars(model).update(companions=files, float32_routers=bool(kept), scales_per_matrix=per_matrix)
     mark = fingerprint(source) if lora_of(model) else None
     vars(model)["lora_base"] = Base(str(source.path.absolute()), mark)
     for layer, router in () if parallel_of(model).dtype else model.routers().items():
@@ -238,8 +258,10 @@ def fill(model: DeepseekV3, source: Folder) -> None:
             router.float()
     table = _table(model.config, source)
     if fresh := {name for name in table.keys() - places.keys() if not table[name].optional}:
-        note = f"{source.path} has no indexer, so the model gets a fresh one, to be warmed up."
-        warnings.warn(printable(note), stacklevel=3)
+        if any(".indexer." in name for name in fresh):
+            lack = "no indexer" + " for its MTP modules" * bool(source.config.index_topk)
+            note = f"{source.path} has {lack}, so the model gets a fresh one, to be warmed up."
+            warnings.warn(printable(note), stacklevel=3)
         fill_fresh(model, fresh)
         table = {name: stored for name, stored in table.items() if name not in fresh}
     usual = {name: stored for name, stored in table.items() if not stored.added}

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsv3.checkpoint.hf import names, token_ids
-from dsv3.checkpoint.hf.assets import read_companions
+from dsv3.checkpoint.hf import carried, names, token_ids
+from dsv3.checkpoint.hf.assets import read_carried, read_companions
 from dsv3.checkpoint.hf.block_scales import BLOCK
 from dsv3.checkpoint.hf.folder import Folder
+from dsv3.checkpoint.hf.published import Naming
 from dsv3.checkpoint.hf.tensor_files import DTYPES, Box, Entry, Reader
 from dsv3.checkpoint.ranks import Ranks
 from dsv3.checkpoint.resume.manager import newest_whole
@@ -42,6 +43,7 @@ class StepWeights(Folder):
         ids.pop(token_ids.PAD, None)
         self.config = replace(self.step.config, **ids)
         self.table = names.stored_tensors(self.config, changes)
+        self.naming = Naming(self.config)
         self.reader = _ChunkReader(self.step, self.table)
         self.entries, self.weights, tensors = {}, {}, self.step.reader.tensors
         with self.step.reading():
@@ -71,6 +73,10 @@ class StepWeights(Folder):
 
     def companions(self) -> dict[str, bytes]:
         return self.files
+
+    def carried(self) -> dict[str, Tensor]:
+        with self.step.reading():
+            return carried.unpacked(read_carried(self.path))
 
 
 class _ChunkReader(Reader):

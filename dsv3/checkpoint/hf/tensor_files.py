@@ -44,6 +44,10 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+def specs_of(tensors: dict[str, Tensor]) -> dict[str, Spec]:
+    return {name: Spec(tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
+
+
 class Entry(NamedTuple):
     """A tensor as a file's header describes it."""
 

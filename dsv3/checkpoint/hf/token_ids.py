@@ -9,11 +9,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from dsv3.config.config_json import text_config
 from dsv3.config.presets import PRESETS
 from dsv3.data.tokenizer import SETTINGS_FILES, TIKTOKEN, VOCABULARIES, ByteTokenizer, Tokenizer
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 TOKENIZER, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+# The tensors that the model does not run. With a `.safetensors`, a checkpoint passes for a model.
+CARRIED = "carried.tensors"
 BOS, EOS, PAD = KEYS = "bos_token_id", "eos_token_id", "pad_token_id"
 
 Files = dict[str, bytes]  # By their paths within a folder.
@@ -33,7 +36,8 @@ def encoded(settings: Mapping[str, Any]) -> bytes:
 
 def stated(config: Mapping[str, Any]) -> Files:
     """A config.json that holds only the ids of `config`."""
-    return {CONFIG: encoded({key: config[key] for key in KEYS if key in config})}
+    text = text_config(dict(config))
+    return {CONFIG: encoded({key: text[key] for key in KEYS if key in text})}
 
 
 def vocabulary(files: Mapping[str, bytes]) -> dict[int, str]:

@@ -19,9 +19,11 @@ from torch import Tensor
 from dsv3.checkpoint.hf import token_ids
 from dsv3.checkpoint.hf.assets import is_tokenizer_file, mapped_code
 from dsv3.checkpoint.hf.folder import INDEX, SINGLE_FILE
+from dsv3.checkpoint.hf.published import PREFIXES
 from dsv3.checkpoint.hf.tensor_files import Spec, write_file
 from dsv3.checkpoint.resume.step_folder import write_durably
 from dsv3.config import Config
+from dsv3.config.config_json import text_config, updated
 from dsv3.config.families import OWN_MODEL_TYPE
 from dsv3.data.tokenizer import TOKENIZER_FILES
 from dsv3.errors import UsageError
@@ -68,22 +70,26 @@ def config_document(
     config: Config, dtype: torch.dtype, files: Mapping[str, bytes]
 ) -> dict[str, Any]:
     """config.json for unquantised weights of `dtype`, with the assets `files` beside it."""
-    document = config.to_dict() | token_ids.document(files, "config.json")
+    document = updated(config.to_dict(), token_ids.document(files, "config.json"))
     document.pop("quantization_config", None)
-    document["torch_dtype"] = str(dtype).removeprefix("torch.")
-    if "dtype" in document:  # As newer versions of transformers call it.
-        document["dtype"] = document["torch_dtype"]
+    text = text_config(document)
+    text.pop(PREFIXES, None)
+    for part in document, text:
+        part["torch_dtype"] = str(dtype).removeprefix("torch.")
+        if "dtype" in part:  # As newer versions of transformers call it.
+            part["dtype"] = part["torch_dtype"]
+    if config.index_topk and ".DeepseekV3For" in str(document.get("auto_map")):
+        del document["auto_map"]  # The code of the dense model that was given an indexer.
     match document.get("auto_map"):
         case {"AutoTokenizer": _, **others} if others and mapped_code(document) - files.keys():
             document["auto_map"] = others  # The model's code outlasts a tokenizer that is replaced.
     if mapped_code(document) - files.keys():
         del document["auto_map"]  # It would send loaders to code that is not there.
-    if document["model_type"] == OWN_MODEL_TYPE:
+    if text["model_type"] == OWN_MODEL_TYPE:
         document.pop("auto_map", None)
         warnings.warn(
-            "No class of transformers computes this combination of topk_method, scoring_func, "
-            f'norm_topk_prob and rope_interleave. Saved as model_type "{OWN_MODEL_TYPE}", which '
-            "only dsv3 loads.",
+            "No class of transformers computes this combination of routing, rotary embedding and "
+            f'layers. Saved as model_type "{OWN_MODEL_TYPE}", which only dsv3 loads.',
             stacklevel=3,
         )
     return document
@@ -127,7 +133,8 @@ def describe(
         places = {name: file for file, specs in files.items() for name in specs}
         documents[INDEX] = {"metadata": {"total_size": size}, "weight_map": places}
     texts = {n: json.dumps(d, indent=2, sort_keys=True) + "\n" for n, d in documents.items()}
-    stage(target, dict(companions) | {name: text.encode() for name, text in texts.items()})
+    small = {name: data for name, data in companions.items() if name != token_ids.CARRIED}
+    stage(target, small | {name: text.encode() for name, text in texts.items()})
 
 
 def stage(target: Path, files: Mapping[str, bytes]) -> None:

@@ -139,7 +139,7 @@ class CheckpointManager:
 
         self.ranks.together(restore)
         self.state.optim.masters.publish()
-        remember_companions(self.state.model, path)
+        remember_companions(self.state.model, path, carried=self.ranks.rank == 0)
         return folder
 
     def _write(

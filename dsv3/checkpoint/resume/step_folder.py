@@ -18,6 +18,7 @@ import torch
 
 from dsv3.checkpoint.resume.chunks import METADATA, Reader
 from dsv3.config import Config
+from dsv3.config.config_json import updated
 from dsv3.config.lora import Lora, Size, as_flags, with_sizes
 from dsv3.errors import UsageError
 from dsv3.files import brief, file_error, printable
@@ -150,7 +151,8 @@ def seal(
         state["lora"] = {key: getattr(lora, key) for key in ("rank", "alpha", "targets")}
         state["lora"]["sizes"] = lora._sizes
     state = {"format": _format(state), **state}
-    documents = {CONFIG: config.to_dict() | json.loads(companions.get(CONFIG, "{}")), STATE: state}
+    ids = json.loads(companions.get(CONFIG, "{}"))
+    documents = {CONFIG: updated(config.to_dict(), ids), STATE: state}
     files = {**companions, **{n: json.dumps(d, indent=1).encode() for n, d in documents.items()}}
     sums = {**sums, **{name: hashlib.sha256(data).hexdigest() for name, data in files.items()}}
     files[SUMS] = os.fsencode("".join(f"{digest}  {name}\n" for name, digest in sums.items()))
