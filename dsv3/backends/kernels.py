@@ -28,6 +28,10 @@ class TritonBackend(TorchBackend):
     swiglu = staticmethod(ops.swiglu)
     rotate = staticmethod(ops.rotate)
     attend_latent = staticmethod(ops.attend_latent)
+    index_topk = staticmethod(ops.index_topk)
+    index_scores = staticmethod(ops.index_scores)
+    sparse_attention = staticmethod(ops.sparse_attention)
+    attention_mass = staticmethod(ops.attention_mass)
     fp8 = fp8_ops
 
     def supports(self, device: torch.device) -> bool:

@@ -16,12 +16,14 @@ from dsv3.parallel.state import compute_dtype
 from dsv3.planning.collectives import collective_of
 from dsv3.planning.dry_run import Job
 from dsv3.planning.gpus import Gpu
-from dsv3.planning.memory import observe, replay
+from dsv3.planning.memory import kind_of, like_layers, observe, replay
 from dsv3.planning.memory_tracker import MemoryTracker, Span, in_turn
-from dsv3.planning.products import attention_flops, products_of
+from dsv3.planning.products import Product, attention_flops, products_of
 from dsv3.planning.schedules import defers_weights, idle_seconds
 from dsv3.planning.values import tensors_in
 from dsv3.torch_private import op_name
+from dsv3_kernels.chunks import pair_bytes
+from dsv3_kernels.twins.alike import repeats
 
 PARTS = "forward", "backward", "weights"
 FLOAT32_SLOWDOWN = 16  # Without tensor cores.
@@ -63,28 +65,34 @@ class Meter(MemoryTracker):
             return
         tensors = tensors_in((result, result) if op_name(op) in LOOKUPS else (args, result))
         moved = sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)
+        moved += pair_bytes(op_name(op), args)
         products = products_of(op, args, result)
         flops: float = sum(p.flops for p in products)
         flops += attention_flops(op, args, kwargs)
         if products and products[0].a_scales is not None:
             flops /= FP8_SPEEDUP
-        elif self.dtype == torch.float32:
+        elif self.dtype == torch.float32 or any(_by_twin(p) for p in products):
             flops *= FLOAT32_SLOWDOWN
-        seconds["compute"] += max(flops / self.gpu.tflops / 1e12, moved / self.gpu.bandwidth / 1e9)
+        least = max(flops / self.gpu.tflops / 1e12, moved / self.gpu.bandwidth / 1e9)
+        seconds["compute"] += least * repeats()
+
+
+def _by_twin(product: Product) -> bool:
+    """Sparse attention's twins multiply batches in float32, whatever the model's type."""
+    return product.a.ndim == 3 and product.a.dtype == torch.float32
 
 
 class Profile:
-    """A dense layer, a layer of experts and the model's two ends, on as few ranks as can be.
+    """One layer of each kind and the model's two ends, on as few ranks as can be.
 
     It serves every job that differs from this one only in pp, dp, the schedule and ZeRO.
     """
 
     def __init__(self, job: Job, gpu: Gpu) -> None:
         config, self.gpu = job.config, gpu
-        dense = min(config.first_k_dense_replace, 1)
-        sparse = int(config.first_k_dense_replace < config.num_hidden_layers)
-        self.tail = dense + sparse
-        config = replace(config, num_hidden_layers=self.tail, first_k_dense_replace=dense)
+        kinds = (kind_of(config, i) for i in range(config.num_hidden_layers))
+        self.kinds = list(dict.fromkeys(kinds))
+        self.tail, config = len(self.kinds), like_layers(config, self.kinds)
         layout = replace(job.layout, pp=1, dp=None, zero=0, split=None)
         layout = layout.resolve(layout.least_world_size, config)
         short = replace(job, config=config, layout=layout)
@@ -107,7 +115,7 @@ class Profile:
 
     def _layers(self, job: Job, stage: Stage) -> list[int]:
         """Which of the profile's layers stands for each of the stage's."""
-        kinds = [0 if i < job.config.first_k_dense_replace else self.tail - 1 for i in stage.layers]
+        kinds = [self.kinds.index(kind_of(job.config, i)) for i in stage.layers]
         return [-1] * stage.first + kinds + [self.tail] * stage.last
 
     def _shards(self, job: Job, own: list[Stage]) -> list[tuple[int, int, range]]:

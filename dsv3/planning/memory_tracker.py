@@ -20,6 +20,7 @@ from dsv3.planning.sites import Sites
 from dsv3.planning.values import tensors_in
 from dsv3.planning.watcher import Watcher
 from dsv3.torch_private import op_name, running_node_number
+from dsv3_kernels.chunks import scratch_bytes
 
 ACTIVATIONS = "dense", "expert"
 TEMPORARY = "gathered_weights", "dispatch", "logits", "other"
@@ -134,9 +135,12 @@ class MemoryTracker(Watcher):
         for tensor in tensors_in(result):
             if id(storage := tensor.untyped_storage()) not in given:
                 self._allocate(storage, self._kind())
+        hidden = scratch_bytes(op_name(op), args)
         if "reduce_scatter" in op_name(op) and op.namespace == "c10d" and args[1].is_cpu:
-            copy = Allocation(args[1].nbytes, self._kind(), len(self.parts))  # Gloo reduces a copy.
-            self.segment.changes += [(copy, copy.size), (copy, -copy.size)]
+            hidden = args[1].nbytes  # Gloo reduces a copy.
+        if hidden:
+            scratch = Allocation(hidden, self._kind(), len(self.parts))
+            self.segment.changes += [(scratch, hidden), (scratch, -hidden)]
 
     def _kind(self) -> str:
         if self.parallel.layout.zero == 3 and _called_by_fsdp():

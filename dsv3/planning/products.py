@@ -90,15 +90,35 @@ PRODUCTS: dict[str, Callable[..., list[Product]]] = {
     "dsv3::weight_grad_add": lambda _, grad, x, *rest: [Product(grad.T, x, rest[3], *rest[:3])],
 }
 
+# The products at the keys' whole width, for each head and pair of a query and a key.
+SPARSE = dict.fromkeys(["dsv3::index_topk", "dsv3::index_scores", "dsv3::sparse_attention"], 1)
+SPARSE |= {"dsv3::attention_mass": 2, "dsv3::index_scores_grad": 3}
+SPARSE |= {"dsv3::sparse_attention_grad": 5}
+
 
 def products_of(op: Any, args: tuple, result: Any) -> list[Product]:
     reader = PRODUCTS.get(op_name(op))
     return reader(result, *args) if reader else []
 
 
+def _sparse_flops(name: str, args: tuple) -> int | None:
+    """A query counts all its slots, in use or not, and the indexer the keys up to its query."""
+    if name not in SPARSE:
+        return None
+    (batch, queries, heads, width), keys = args[0].shape, args[1].shape[1]
+    if name == "dsv3::index_topk":
+        pairs = batch * (queries * keys - min(queries, keys) * (min(queries, keys) - 1) // 2)
+    else:
+        pairs = args[3 if "index_scores" in name else 2].numel()
+    value = args[3] if name == "dsv3::sparse_attention" else 0
+    return 2 * pairs * heads * (SPARSE[name] * width + value)
+
+
 def attention_flops(op: Any, args: tuple, kwargs: dict[str, Any]) -> int:
     """Of a fused attention kernel, which skips what a causal mask hides; 0 for anything else."""
     name = op_name(op)
+    if (flops := _sparse_flops(name, args)) is not None:
+        return flops
     if name == "dsv3::attend_latent":
         q, cache, _, latent = args[:4]
         return 2 * math.prod(q.shape[:3]) * cache.shape[1] * (q.shape[3] + latent)

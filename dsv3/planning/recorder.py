@@ -19,6 +19,7 @@ from dsv3.planning.values import tensors_in
 from dsv3.planning.watcher import Watcher
 from dsv3.planning.weights import EXPERTS, Weight, Weights
 from dsv3.torch_private import local, op_name
+from dsv3_kernels.twins.alike import repeats
 
 COPIES = {"aten::_to_copy", "aten::clone", "aten::constant_pad_nd"}
 COPIES |= {prefix + name for prefix in FP8_PREFIXES for name in ("blocks", "dequantize")}
@@ -80,7 +81,7 @@ class Recorder(Watcher):
             elif self.sites.current().phase == "step":
                 self.report.optimizer_flops += product.flops
             else:
-                self.report.attention_flops += product.flops
+                self.report.attention_flops += round(product.flops * repeats())
         self.report.attention_flops += attention_flops(op, args, kwargs)
         if collective := collective_of(op, args, kwargs, result):
             call, phase = self.sites.current()

@@ -4,9 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dsv3_kernels.ops import attention, grouped_mm, grouped_mm_fp8, quantize_fp8, route
+    from dsv3_kernels.ops import (
+        attention,
+        grouped_mm,
+        grouped_mm_fp8,
+        index_topk,
+        quantize_fp8,
+        route,
+        sparse_attention,
+    )
 
-__all__ = ["attention", "grouped_mm", "grouped_mm_fp8", "quantize_fp8", "route"]
+__all__ = [
+    "attention",
+    "grouped_mm",
+    "grouped_mm_fp8",
+    "index_topk",
+    "quantize_fp8",
+    "route",
+    "sparse_attention",
+]
 
 
 def __getattr__(name: str) -> Any:

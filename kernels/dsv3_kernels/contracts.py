@@ -141,6 +141,78 @@ def check_attend_latent(q: Tensor, cache: Tensor, positions: Tensor, latent: int
         raise ValueError(f"latent={latent} must be from 1 to the cache's width of {q.shape[3]}")
 
 
+def check_index_topk(
+    q: Tensor,
+    k: Tensor,
+    weights: Tensor,
+    top_k: int,
+    first_keys: Tensor | None,
+    last_keys: Tensor | None,
+) -> None:
+    _check_indexer(q, k, weights)
+    _check_count("top_k", top_k)
+    for name, keys in ("first_keys", first_keys), ("last_keys", last_keys):
+        if keys is not None:
+            check_tensors(q=q, **{name: keys})
+            if keys.dtype != torch.int32 or keys.shape != q.shape[:2]:
+                raise ValueError(f"{name} must be int32 {list(q.shape[:2])}, not {describe(keys)}")
+    if last_keys is None and q.shape[1] > k.shape[1]:
+        raise ValueError(
+            f"There are {q.shape[1]} queries and only {k.shape[1]} keys. Without last_keys the "
+            "queries are the last of the keys' positions, so they can't be more."
+        )
+
+
+def check_index_scores(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor) -> None:
+    _check_indexer(q, k, weights)
+    _check_indices(q, indices)
+
+
+def check_sparse_attention(
+    q: Tensor, latents: Tensor, indices: Tensor, value_width: int, scale: float | None
+) -> None:
+    check_tensors(q=q, latents=latents)
+    if not (_shares_keys(q, latents) and q.dtype == latents.dtype):
+        raise ValueError(
+            "need q [B, S, H, C+R] and latents [B, T, C+R], floats of one dtype, "
+            f"not {describe(q)} and {describe(latents)}"
+        )
+    _check_indices(q, indices)
+    _check_count("value_width", value_width)
+    if value_width > q.shape[3]:
+        raise ValueError(f"value_width={value_width} is over the latents' width of {q.shape[3]}")
+    if scale is not None and not _is_number(scale, (float, Real, torch.SymFloat)):
+        raise TypeError(f"scale must be a number, not {scale!r}")
+
+
+def _shares_keys(q: Tensor, keys: Tensor) -> bool:
+    fits = q.ndim == 4 and keys.ndim == 3 and q.shape[::3] == keys.shape[::2] and q.shape[3] > 0
+    return fits and q.is_floating_point() and keys.is_floating_point()
+
+
+def _check_indexer(q: Tensor, k: Tensor, weights: Tensor) -> None:
+    check_tensors(q=q, k=k, weights=weights)
+    if not (_shares_keys(q, k) and weights.shape == q.shape[:3] and weights.is_floating_point()):
+        got = ", ".join([describe(t) for t in (q, k, weights)])
+        raise ValueError(f"need floats q [B, S, H, D], k [B, T, D], weights [B, S, H], not {got}")
+
+
+def _check_indices(q: Tensor, indices: Tensor) -> None:
+    check_tensors(q=q, indices=indices)
+    if indices.dtype != torch.int32 or indices.ndim != 3 or indices.shape[:2] != q.shape[:2]:
+        raise ValueError(
+            f"indices must be int32 [{q.shape[0]}, {q.shape[1]}, K], each query's keys, "
+            f"not {describe(indices)}"
+        )
+
+
+def _check_count(name: str, count: int) -> None:
+    if isinstance(count, bool) or not isinstance(count, (int, Integral, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, not {count!r}")
+    if count < 1:
+        raise ValueError(f"{name}={count} must be at least 1")
+
+
 def check_tensors(**tensors: Any) -> None:
     """That they are dense tensors, on one device."""
     first = next(iter(tensors))

@@ -21,7 +21,8 @@ COPY = ("LDGSTS", "UTMALDG", "UTMASTG", "UTMAREDG")
 SHF_EXECINSTR = 4
 NARROW_DOT = re.compile(r"tt\.dot .*: tensor<[\dx]+(b?f16|f8)")
 # These read each step's product before the next, for a softmax, maximum or scale, so must wait.
-MAY_DRAIN = "attention", "max_logits", "attend_latent", "fp8"
+MAY_DRAIN = "attention", "max_logits", "attend_latent", "fp8", "sparse_attention", "index_all"
+ONE_STREAM = "index_all"  # It holds one operand, where the other loops load two or more.
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _report(arch: int, kernel: Any, options: dict[str, Any], listing: str) -> Re
         target=f"sm_{arch}",
         tile="×".join(str(options[side]) for side in ("BM", "BN", "BK") if side in options),
         warps=kernel.metadata.num_warps,
-        buffers=_buffers(kernel.asm["ttgir"]),
+        buffers=_buffers(kernel.asm["ttgir"], 1 if kernel.name.startswith(ONE_STREAM) else 2),
         registers=used["REG"],
         spill_bytes=used["STACK"],  # No kernel has any other use for a stack.
         shared_bytes=kernel.metadata.shared,
@@ -102,11 +103,11 @@ def _report(arch: int, kernel: Any, options: dict[str, Any], listing: str) -> Re
     return report
 
 
-def _buffers(ttgir: str) -> int:
+def _buffers(ttgir: str, streams: int) -> int:
     """The fewest steps for which any operand of a loop has room in shared memory."""
     rings = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x\w*f\d", ttgir)
     depths = [depth for depth in map(int, rings) if depth > 1]  # Stores pass through single ones.
-    return min(depths) if len(depths) > 1 else 0
+    return min(depths) if len(depths) >= streams else 0
 
 
 def _gemm_faults(report: Report, listing: str, rows: int) -> Iterator[str]:

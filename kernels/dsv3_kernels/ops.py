@@ -13,6 +13,7 @@ from dsv3_kernels.norm import rms_norm
 from dsv3_kernels.rotary import rotate
 from dsv3_kernels.routing import route
 from dsv3_kernels.sorting import sort
+from dsv3_kernels.sparse.function import attention_mass, index_scores, index_topk, sparse_attention
 from dsv3_kernels.target import supports
 
 __all__ = [
@@ -20,17 +21,21 @@ __all__ = [
     "Sink",
     "attend_latent",
     "attention",
+    "attention_mass",
     "combine",
     "experts",
     "gather",
     "grouped_mm",
     "grouped_mm_fp8",
+    "index_scores",
+    "index_topk",
     "max_logits",
     "quantize_fp8",
     "rms_norm",
     "rotate",
     "route",
     "sort",
+    "sparse_attention",
     "supports",
     "swiglu",
 ]

@@ -40,6 +40,9 @@ class Shapes:
     rotary_width: int = 64
     value_width: int = 128
     latents: tuple[int, ...] = (1536, 512)
+    index_heads: int = 0  # With none, attention is dense.
+    index_width: int = 128
+    index_top_k: int = 2048
     dtype: torch.dtype = torch.bfloat16
 
     def tensor(self, *size: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -120,6 +123,23 @@ def decoding(s: Shapes, rows_each: int) -> None:
         ops.attend_latent(q, cache, s.tensor(sequences, 1, dtype=torch.int64), latent, 0.1)
 
 
+def sparse(s: Shapes, rows_each: int) -> None:
+    """The indexer, and attention with whole and sharded heads."""
+    if not s.index_heads:
+        return
+    tokens, latent = min(s.tokens_for(rows_each) // 8 + 1, 256), s.latents[-1]
+    length = max(2 * s.index_top_k, tokens)
+    q, k = s.tensor(1, tokens, s.index_heads, s.index_width), s.tensor(1, length, s.index_width)
+    weights = s.tensor(1, tokens, s.index_heads, dtype=torch.float32)
+    indices = ops.index_topk(q, k, weights, s.index_top_k)
+    backward(ops.index_scores(q, k, weights, indices))
+    latents = s.tensor(1, length, latent + s.rotary_width)
+    for heads in {max(s.heads // tp, 1) for tp in (1, 2, 4, 8)}:
+        q = s.tensor(1, tokens, heads, latents.shape[2])
+        backward(ops.sparse_attention(q, latents, indices, latent))
+        ops.attention_mass(q, latents, indices)
+
+
 def _fp8_weight(s: Shapes, sunk: bool, *size: int) -> layers.Weight:
     w = s.tensor(*size)
     values, scales = fp8.blocks(w.detach(), True)
@@ -166,6 +186,7 @@ WORKLOADS: tuple[Callable[[Shapes, int], None], ...] = (
     pointwise,
     attention,
     decoding,
+    sparse,
 )
 ROWS_EACH = (1024, 64, 2)  # Rows an expert: one count from each range that has its own tiles.
 

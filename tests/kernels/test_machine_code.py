@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
@@ -91,6 +92,37 @@ def test_attention_is_within_its_limits_at_each_models_widths(widths, dtype, arc
     kernels = json.loads(python("-c", ATTENTION, json.dumps([arch, dtype, *widths])))
     assert len({name for name, _, _ in kernels}) == 5
     assert [kernel for kernel in kernels if kernel[2]] == []
+
+
+SPARSE = """
+import dataclasses, json, sys, torch
+from functools import partial
+from dsv3_kernels import offline, workloads
+arch, dtype, rows_each, fields = json.loads(sys.argv[1])
+shapes = workloads.Shapes(**fields, dtype=getattr(torch, dtype))
+compiler = offline.Compiler(arch)
+compiler.compile(partial(workloads.sparse, shapes, rows_each))
+print(json.dumps([dataclasses.asdict(report) for report in compiler.reports()]))
+"""
+V32, GLM5 = {"index_heads": 64}, {"index_heads": 32, "heads": 64}
+SPARSE_CASES = [
+    pytest.param(case, marks=pytest.mark.slow)
+    for case in product((80, 89, 90, 100), ("bfloat16", "float32"), (2, 1024), (V32, GLM5))
+]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param((90, "bfloat16", 1024, V32), marks=pytest.mark.sweep), *SPARSE_CASES],
+    ids=str,
+)
+def test_the_sparse_kernels_are_within_their_limits(case):
+    kernels = json.loads(python("-c", SPARSE, json.dumps(case)))
+    assert len({kernel["name"] for kernel in kernels}) == 7
+    assert [kernel for kernel in kernels if kernel["faults"]] == []
+    if case[:2] == (90, "bfloat16"):
+        others = {kernel["name"] for kernel in kernels if kernel["tensor_core"] != ["HGMMA"]}
+        assert others == {"index_best", "sparse_key_grad"}  # They multiply nothing.
 
 
 @pytest.mark.slow

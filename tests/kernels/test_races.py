@@ -79,6 +79,15 @@ def decoding():
     return [ops.attend_latent(q, cache, torch.tensor([[280]]), 32, 0.1)]
 
 
+def sparse():
+    q, k, weights = randn(1, 2, 16, 32, dtype=BF16), randn(1, 20, 32, dtype=BF16), randn(1, 2, 16)
+    q, k, weights = (torch.cat([x, -x]) for x in (q, k, weights))
+    indices = ops.index_topk(q, k, weights, 12)
+    found = with_gradients(lambda m, q, k: m.sparse_attention(q, k, indices, 16), q, k)
+    found += with_gradients(lambda m, *x: m.index_scores(*x, indices), q, k, weights)
+    return [indices, *found, ops.attention_mass(q, k, indices)]
+
+
 def fp8_expert_layer():
     ids, inputs = layer_inputs(20, 144, 144, 2, 2, BF16, skip=0.1)
     return fp8_layer(ids, inputs) + fp8_layer(ids, inputs, sunk=True)
@@ -101,7 +110,9 @@ def fp8_pointwise():
 
 
 # Each with an architecture whose blocks it takes: sm_90 stores by descriptors, sm_89 by pointers.
-WORKLOADS = [(work, 90) for work in (routing, pointwise, attention, decoding, fp8_pointwise)]
+WORKLOADS = [
+    (work, 90) for work in (routing, pointwise, attention, decoding, sparse, fp8_pointwise)
+]
 WORKLOADS += product((grouped, expert_layer, fp8_gemms), (89, 90))
 SLOW = [pytest.param(fp8_expert_layer, arch, marks=pytest.mark.slow) for arch in (89, 90)]
 SLOW += [pytest.param(attention, 89, marks=pytest.mark.slow)]

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Suite = Callable[["Setting"], Iterator["Case"]]
 GPU_MODELS = "deepseek-v3", "deepseek-v2-lite", "kimi-k2"
 GPU_ATTENTION_LENGTHS = 4096, 8192, 16384, 32768
+GPU_SPARSE_MODELS, GPU_SPARSE_LENGTHS = ("deepseek-v3.2", "glm-5"), (16384, 65536)
 CPU_MODEL = Config(
     vocab_size=4096,
     hidden_size=512,
@@ -54,7 +55,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--seq-len",
         type=size,
-        help="tokens a sequence (default: 4096 on a GPU, up to 32768 in attention; 256 on a CPU)",
+        help="tokens a sequence (default: 4096 on a GPU, more in attention and sparse; 256 on a CPU)",
     )
     add("--routing", choices=("even", "skewed"), help="default: both")
     add("--experts", type=size, help="how many this rank holds (default: all that fit easily)")
@@ -143,14 +144,16 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
 
     device, gpu = local_device(args.device), args.device == "cuda"
     require_device(args.backend, device)
-    names = [args.model] if args.model else GPU_MODELS if gpu and not args.csv else []
+    published = GPU_SPARSE_MODELS if suite == "sparse" else GPU_MODELS
+    names = [args.model] if args.model else published if gpu and not args.csv else []
     models = {name: Config.load(name) for name in names} or {
         "csv" if args.csv else "small": CPU_MODEL
     }
     usual = ["bfloat16"] if gpu else ["float32", "bfloat16"] if suite == "cpu" else ["float32"]
     # Interpreted kernels are slow, and only checked.
     batch, length = (1, 4096) if gpu else (1, 8) if args.backend == "triton" else (4, 256)
-    lengths = GPU_ATTENTION_LENGTHS if gpu and not args.seq_len else (args.seq_len or length,)
+    long = GPU_SPARSE_LENGTHS if suite == "sparse" else GPU_ATTENTION_LENGTHS
+    lengths = long if gpu and not args.seq_len else (args.seq_len or length,)
     for name, config in models.items():
         config = config.override(args.set)
         if args.experts and args.experts < config.num_experts_per_tok:

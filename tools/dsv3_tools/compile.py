@@ -16,7 +16,7 @@ from dsv3.config import Config
 from dsv3.errors import UsageError
 
 _TARGETS = ("sm_80", "sm_89", "sm_90", "sm_100")
-_MODELS = ("deepseek-v3", "deepseek-v2-lite", "moonlight", "kimi-k2")
+_MODELS = ("deepseek-v3", "deepseek-v2-lite", "moonlight", "kimi-k2", "deepseek-v3.2", "glm-5")
 _COLUMNS = ("kernel", "target", "tile", "instructions", "builds", "registers", "spilled", "shared")
 _LOOP_COLUMNS = ("MMAs/needed", "stages", "drains")
 
@@ -85,12 +85,15 @@ def _shapes(c: Config, dtype: str) -> Any:
         scoring=c.scoring_func,
         group_score="top2" if biased else "max",
         normalize=c.norm_topk_prob,
-        biased=biased,
+        biased=biased and c.router_bias,
         heads=c.num_attention_heads,
         head_width=c.qk_nope_head_dim + c.qk_rope_head_dim,
         rotary_width=c.qk_rope_head_dim,
         value_width=c.v_head_dim,
         latents=tuple(rank for rank in (c.q_lora_rank, c.kv_lora_rank) if rank),
+        index_heads=c.index_n_heads if c.index_topk else 0,
+        index_width=c.index_head_dim,
+        index_top_k=c.index_topk or 0,
         dtype=getattr(torch, dtype),
     )
 

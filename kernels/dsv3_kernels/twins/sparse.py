@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from dsv3_kernels.contracts import check_index_scores, check_index_topk, check_sparse_attention
 from dsv3_kernels.registration import recording
+from dsv3_kernels.twins.alike import Alike
 from dsv3_kernels.twins.pointwise import widen
 
 LEAST, MOST = 2**17, 2**26  # Elements in a block's largest tensor: for one row, and for all rows.
@@ -34,6 +36,7 @@ def index_topk(
     and included: by default from 0, with the queries being the last S of the T positions. Ties go
     to the lower index.
     """
+    check_index_topk(q, k, weights, top_k, first_keys, last_keys)
     (rows, queries, heads, _), length = q.shape, k.shape[1]
     places = torch.arange(length, dtype=torch.int32, device=q.device)
     last = places[length - queries :].expand(rows, -1) if last_keys is None else last_keys
@@ -53,6 +56,7 @@ def index_topk(
 
 def index_scores(q: Tensor, k: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
     """The scores of `index_topk` for the keys at `indices`: float32 [B, S, K], and 0 if unused."""
+    check_index_scores(q, k, weights, indices)
 
     def block(q: Tensor, weights: Tensor, indices: Tensor, k: Tensor) -> Tensor:
         products = (widen(q) @ _rows_at(k, indices).mT).relu()
@@ -69,6 +73,7 @@ def sparse_attention(
     q [B, S, H, C+R], latents [B, T, C+R], indices int32 [B, S, K] -> [B, S, H, C], where C is
     `value_width`. A query with no key gives zeros. `scale` is 1/√(C+R) by default.
     """
+    check_sparse_attention(q, latents, indices, value_width, scale)
 
     def block(q: Tensor, indices: Tensor, latents: Tensor) -> Tensor:
         chosen = _rows_at(latents, indices)
@@ -82,6 +87,7 @@ def attention_mass(
     q: Tensor, latents: Tensor, indices: Tensor, scale: float | None = None
 ) -> Tensor:
     """The probabilities of `sparse_attention`, summed over the heads: float32 [B, S, K]."""
+    check_sparse_attention(q, latents, indices, 1, scale)
 
     def block(q: Tensor, indices: Tensor, latents: Tensor) -> Tensor:
         return _shares(q, _rows_at(latents, indices), indices, scale).sum(2)
@@ -108,7 +114,10 @@ def _by_blocks(
     """Joins `block(*parts, keys)` over blocks of queries, each of which takes `each` elements."""
     rows, queries = of_queries[0].shape[:2]
     room = min(max(LEAST, queries * keys.shape[1] // 8), MOST // max(rows, 1))
-    parts = zip(*(x.split(max(room // max(each, 1), 1), 1) for x in of_queries), strict=True)
+    size = max(room // max(each, 1), 1)
+    if keys.is_meta and queries > size and not (torch.compiler.is_compiling() or recording()):
+        return Alike.apply(block, size, keys, *of_queries)
+    parts = zip(*(x.split(size, 1) for x in of_queries), strict=True)
     if torch.is_grad_enabled() and not recording():
         block = partial(checkpoint, block, use_reentrant=False, preserve_rng_state=False)
     with nullcontext() if keys.is_meta else torch.autocast(keys.device.type, enabled=False):

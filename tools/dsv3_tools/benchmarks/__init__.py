@@ -10,6 +10,7 @@ SUITES = {
     "gemm": "gemm:grouped_gemms",
     "experts": "experts:expert_layer",
     "attention": "attention:everything",
+    "sparse": "sparse:everything",
     "block": "models:block",
     "step": "models:training_step",
     "decode": "decoding:latent_attention",

@@ -13,6 +13,7 @@ from dsv3.parallel.capacity import require_room
 Run = Callable[[], Sequence[Tensor]]
 OURS, REFERENCE, CEILING = "ours", "eager", "torch.bmm"
 WITHOUT_FP8 = "without FP8"
+DENSE = {"dense": OURS, "dense, torch backend": "torch backend"}  # And whose attention each is.
 
 
 class Declined(Exception):
@@ -24,7 +25,7 @@ class Case:
     """One piece of work, and the ways to do it. Each returns the tensors that are to be checked.
 
     `runs` holds OURS and REFERENCE. A CEILING does as much arithmetic, but has another result;
-    so has WITHOUT_FP8.
+    so have WITHOUT_FP8 and DENSE.
     """
 
     name: str

@@ -88,6 +88,8 @@ def _model(setting: Setting) -> DeepseekV3:
         c,
         num_hidden_layers=min(c.num_hidden_layers, 4 if c.hidden_size <= 1024 else 2),
         first_k_dense_replace=min(c.first_k_dense_replace, 1),
+        indexer_types=None,
+        mlp_layer_types=None,
         num_nextn_predict_layers=0,
         vocab_size=min(c.vocab_size, STEP_VOCABULARY),
         max_position_embeddings=max(c.max_position_embeddings, setting.tokens + NEW_TOKENS),

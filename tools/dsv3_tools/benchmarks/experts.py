@@ -26,7 +26,7 @@ def routing(setting: Setting) -> Iterator[Case]:
     def run(backend: Backend) -> Sequence[Tensor]:
         weights, _ = backend.route(
             logits,
-            bias if biased else None,
+            bias if biased and c.router_bias else None,
             top_k=c.num_experts_per_tok,
             n_group=c.n_group if grouped else 1,
             topk_group=c.topk_group if grouped else 1,

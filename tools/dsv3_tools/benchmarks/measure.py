@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dsv3.backends.products import mm
 from dsv3.torch_private import peak_cpu_bytes
-from dsv3_tools.benchmarks.cases import CEILING, OURS, REFERENCE, WITHOUT_FP8, Case, Declined
+from dsv3_tools.benchmarks.cases import CEILING, DENSE, OURS, REFERENCE, WITHOUT_FP8, Case, Declined
 from dsv3_tools.benchmarks.device_time import device_seconds
 
 Row = dict[str, Any]
@@ -71,7 +71,7 @@ def _checked(case: Case) -> dict[str, Row]:
         except Exception as error:  # A peer that can't run here must not hide the others.
             row |= {"status": "failed", "message": f"{type(error).__name__}: {error}"[:2000]}
             continue
-        if name not in (REFERENCE, CEILING, WITHOUT_FP8):
+        if name not in (REFERENCE, CEILING, WITHOUT_FP8, *DENSE):
             row["error"] = _error(found, wanted, case.routed)
             limit = LIMITS[case.dtype] if case.limit is None else case.limit
             row["status"] = "ok" if row["error"] <= limit else "wrong"

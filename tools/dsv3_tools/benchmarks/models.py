@@ -60,7 +60,7 @@ def cpu(setting: Setting) -> Iterator[Case]:
         out = model(tokens[:, :-1])
         logits = getattr(out, "logits", out)
         loss = F.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())
-        gradients = torch.autograd.grad(loss, list(model.parameters()))
+        gradients = torch.autograd.grad(loss, trained(model))
         return logits.detach(), gradients[0]  # The embedding's has been through every layer.
 
     runs = on_each_backend(setting, model, partial(step, model))
@@ -77,11 +77,18 @@ def one_layer(setting: Setting, training: bool = False, **changes: Any) -> Deeps
         "num_hidden_layers": 1,
         "first_k_dense_replace": 0,
         "num_nextn_predict_layers": 0,
+        "indexer_types": None,
+        "mlp_layer_types": None,
         "vocab_size": 8,
         "bos_token_id": None,
         "eos_token_id": None,
     }
     return built(setting, replace(setting.one_rank(), **alone | changes), training)
+
+
+def trained(module: nn.Module) -> list[nn.Parameter]:
+    """Those that the module's result gives a gradient. An indexer has a loss of its own."""
+    return [p for name, p in module.named_parameters() if "indexer." not in name]
 
 
 def built(setting: Setting, config: Config, training: bool = False) -> DeepseekV3:
@@ -111,7 +118,7 @@ def _part(setting: Setting, model: DeepseekV3, path: str) -> Case:
             out = module(x, *args, **kwargs)
             return out[0] if isinstance(out, tuple) else out
 
-        everything = with_gradients(forward, [x.requires_grad_(), *module.parameters()], grad)
+        everything = with_gradients(forward, [x.requires_grad_(), *trained(module)], grad)
         return lambda: everything()[:2]  # Peers order and fuse their weights in other ways.
 
     runs = on_each_backend(setting, model, run(model, rotary_at(positions, c)))
@@ -153,6 +160,12 @@ def _flops(module: nn.Module, c: Config, setting: Setting) -> int:
     )
     width = c.qk_nope_head_dim + c.qk_rope_head_dim + c.v_head_dim
     scores = c.num_hidden_layers * c.num_attention_heads * width * (setting.seq_len + 1) // 2
+    if c.index_topk:  # Over the chosen latents. The indexer's scores are made in forward only.
+        keys, width = min(c.index_topk, setting.seq_len), 2 * c.kv_lora_rank + c.qk_rope_head_dim
+        pairs = keys - keys * (keys - 1) / 2 / setting.seq_len
+        index = c.index_n_heads * c.index_head_dim * (setting.seq_len + 1) / 2 / 3
+        indexers = sum(map(c.has_indexer, range(c.num_hidden_layers)))
+        scores = int(c.num_hidden_layers * c.num_attention_heads * width * pairs + indexers * index)
     return 6 * setting.tokens * (weights + scores)
 
 

@@ -10,6 +10,7 @@ ROOT = Path(__file__).resolve().parents[3]
 KERNEL_TESTS = {
     "tests/kernels/test_real_sizes.py": (4, 7),
     "tests/kernels/*attention*.py": (3, 6),
+    "tests/kernels/test_sparse.py": (2, 8),
     "tests/kernels/test_fp8.py": (3, 4),
     "tests/kernels/test_decode.py": (2, 2),
 }
@@ -51,10 +52,12 @@ def plan(rehearsal: bool, fp8: bool = True) -> list[Step]:
         *(step for path in files if path not in kernels for step in _tests(path)),
         bench("v3-experts", "experts", warm_gib=18),
         attention(4096, warm_gib=8),
+        bench("v32-sparse", "sparse --seq-len 16384", "deepseek-v3.2"),
         bench("v3-gemm", "gemm routing sort", warm_gib=7),
         bench("v3-decode", "decode"),
         bench("v3-fp8", "fp8", warm_gib=16),
         attention(32768),
+        bench("v32-sparse-65536", "sparse --seq-len 65536", "deepseek-v3.2"),
         bench("v3-step", "block step"),
         bench("v2-lite", "experts", "deepseek-v2-lite", warm_gib=8),
         bench("v3-generate", "generate"),
