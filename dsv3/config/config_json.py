@@ -133,7 +133,8 @@ def _unwrapped(given: Fields) -> Fields:
     text = given.pop("text_config", None)
     if not isinstance(text, Mapping | None):
         raise UsageError(f"text_config must be an object, not {brief(text)}.")
-    text = {"model_type": WRAPPERS[model_type].text_type} | dict(text or {})
+    ids = {key: given[key] for key in ("bos_token_id", "eos_token_id") if given.get(key)}
+    text = {"model_type": WRAPPERS[model_type].text_type} | ids | dict(text or {})
     if settings := given.pop(_QUANTISED, None):
         text[_QUANTISED] = settings
     given.pop("transformers_version", None)

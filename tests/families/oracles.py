@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -54,6 +55,13 @@ FIELDS = {
         "tie_word_embeddings": False,
     },
 }
+# The quick suite takes those whose tensors have names of their own.
+QUICK_OR_SWEEP = [
+    family
+    if family in ("axk1", "mistral3", "kimi_k25")
+    else pytest.param(family, marks=pytest.mark.sweep)
+    for family in FIELDS
+]
 CLASSES = {
     "mistral4": "Mistral4ForCausalLM",
     "mistral3": "AutoModelForImageTextToText",

@@ -1,20 +1,26 @@
 """Every family computes, generates, saves and adapts as its class in transformers does."""
 
+from itertools import product
+
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 import dsv3
 from dsv3.checkpoint.adapter.merge import merge
 from tests.families.oracles import (
     FIELDS,
+    QUICK_OR_SWEEP,
     TOKENS,
     assert_same_tensors,
     config_in,
     loaded_by_transformers,
     tensors_in,
 )
+
+RANDOM = torch.randn(2, 264, 21, generator=torch.Generator().manual_seed(2)).mT
 
 
 def gradients_of(theirs):
@@ -30,19 +36,34 @@ def gradients_of(theirs):
     return found
 
 
-@pytest.mark.parametrize("backend", ["eager", "torch"])
-@pytest.mark.parametrize("family", FIELDS)
-def test_logits_and_every_gradient_match(saved, family, backend):
+def backward(logits, upstream):
+    root = F.cross_entropy(logits.mT, TOKENS.roll(-1, 1)) if upstream is None else logits
+    root.backward(upstream)
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [
+        *product(FIELDS, ["eager", "torch"]),
+        pytest.param("mistral4", "triton", marks=pytest.mark.sweep),  # Groups without a bias.
+    ],
+)
+@pytest.mark.parametrize("upstream", [None, RANDOM], ids=["loss", "random"])
+def test_logits_and_every_gradient_match(saved, family, backend, upstream):
     theirs, folder = saved(family)
-    ours = dsv3.load_pretrained(folder, backend=backend)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    ours = dsv3.load_pretrained(folder, backend=backend, device=device)
     theirs.zero_grad()
-    expected, logits = theirs(TOKENS).logits, ours(TOKENS)
+    expected, logits = theirs(TOKENS).logits, ours(TOKENS.to(device)).cpu()
     assert_close(logits, expected, atol=1e-4, rtol=0)
-    upstream = torch.randn(logits.shape, generator=torch.Generator().manual_seed(2)) / 16
-    expected.backward(upstream)
-    logits.backward(upstream)
-    gradients = {n: p.grad for n, p in ours.named_parameters() if ".indexer." not in n}
-    assert_close(gradients, gradients_of(theirs), atol=2e-4, rtol=0)
+    backward(expected, upstream)
+    backward(logits, upstream)
+    gradients = {n: p.grad.cpu() for n, p in ours.named_parameters() if ".indexer." not in n}
+    assert gradients.keys() == (wanted := gradients_of(theirs)).keys()
+    for name, gradient in gradients.items():
+        error = (gradient - wanted[name]).abs().max()
+        assert error < 1e-4 * wanted[name].abs().max(), name
+        assert error < 2e-4 or upstream is not None, name  # Those gradients are in the hundreds.
 
 
 @pytest.mark.parametrize("family", FIELDS)
@@ -81,7 +102,7 @@ def test_mistrals_query_scale_follows_given_positions(saved):
     assert_close(ours(TOKENS, position_ids=positions), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", FIELDS)
+@pytest.mark.parametrize("family", QUICK_OR_SWEEP)
 def test_an_adapter_goes_to_peft_and_back_and_merges(saved, family, tmp_path):
     _, folder = saved(family)
     targets = "kv_b_proj,o_proj," + ("up_proj" if family == "youtu" else "experts")

@@ -178,3 +178,11 @@ def test_a_tensor_that_the_family_does_not_have_is_still_refused(saved, tmp_path
     write(tmp_path, config_in(folder), tensors_in(folder) | {name: torch.zeros(3)})
     with pytest.raises(UsageError, match=f"unknown: {name}"):
         dsv3.load_pretrained(tmp_path)
+
+
+def test_mistrals_tensors_load_beside_a_plain_config_that_names_no_block_size(saved, tmp_path):
+    folder, plain = in_fp8_by_matrix(saved("mistral3")[1], tmp_path / "a")
+    config = config_in(folder)["text_config"] | {"tie_word_embeddings": True}
+    write(folder, config | {"quantization_config": {"quant_method": "fp8"}}, tensors_in(folder))
+    dsv3.save_pretrained(dsv3.load_pretrained(folder), tmp_path / "b")
+    assert_same_tensors(tensors_in(tmp_path / "b"), plain)

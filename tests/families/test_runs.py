@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import dsv3
 from dsv3_tools.__main__ import main
 from tests.families.oracles import (
-    FIELDS,
+    QUICK_OR_SWEEP,
     TOKENS,
     assert_same_tensors,
     config_in,
@@ -21,7 +21,6 @@ from tests.ranks import on_ranks
 from tests.training.records import gradient_error, share
 
 STEPS = "--batch-size 2 --seq-len 16 --device cpu --lr 1e-3"
-QUICK = "axk1", "mistral3", "kimi_k25"
 
 
 def command(text, capsys):
@@ -29,9 +28,7 @@ def command(text, capsys):
     return json.loads(capsys.readouterr().out)
 
 
-@pytest.mark.parametrize(
-    "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.sweep) for f in FIELDS]
-)
+@pytest.mark.parametrize("family", QUICK_OR_SWEEP)
 def test_a_resumed_run_and_its_checkpoint_are_of_the_family(saved, family, tmp_path, capsys):
     folder, run = saved(family)[1], tmp_path / "run"
     assert command(f"checkpoint audit {folder}", capsys)["ok"]

@@ -55,7 +55,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--seq-len",
         type=size,
-        help="tokens a sequence (default: 4096 on a GPU, more in attention and sparse; 256 on a CPU)",
+        help="tokens a sequence (default: 4096 on a GPU, up to 65536 in some suites; 256 on a CPU)",
     )
     add("--routing", choices=("even", "skewed"), help="default: both")
     add("--experts", type=size, help="how many this rank holds (default: all that fit easily)")

@@ -32,7 +32,7 @@ def settings_for(config: Config, per_matrix: bool = False, stated: bool = True) 
     """The `quantization_config` of an FP8 folder. With `stated`, the config's own if that fits."""
     own = config.extra.get("quantization_config") or {}
     if per_matrix:
-        return dict(own)
+        return {"quant_method": "fp8"} | own | {"weight_block_size": None}
     in_blocks = own.get("quant_method") == "fp8" and own.get("weight_block_size", BLOCK)
     settings = own if stated and in_blocks else quantization_config()
     plain = {"modules_to_not_convert": ["lm_head", *TOWERS, *(f"model.{t}" for t in TOWERS)]}

@@ -60,6 +60,7 @@ class Folder:
         self.index = {self.naming.ours(name): file for name, file in self._read_index().items()}
         files = self._files()
         self._read_headers(files)
+        self.block = PER_MATRIX if inferred.has_scalar_scales(self.entries) else self.block
         held = {*self.entries, *self.index}
         self.config, self.notes = inferred.without_absent_prediction(stated, held)
         self.config = inferred.from_names(self.config, held, self.naming.unusual(self.entries))

@@ -1,12 +1,19 @@
-"""What the names of a folder's tensors say about its model, and its config.json does not."""
+"""What a folder's headers say about its model, and its config.json does not."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from dsv3.checkpoint.hf.names import layer_of, prediction_layers
+from dsv3.checkpoint.hf.names import SCALE, layer_of, prediction_layers
 from dsv3.checkpoint.hf.published import PREFIXES
+from dsv3.checkpoint.hf.tensor_files import Entry
 from dsv3.config import Config
 from dsv3.config.families import family_of
+
+
+def has_scalar_scales(entries: Mapping[str, Entry]) -> bool:
+    """Whether its FP8 weights have one scale each. A stack of experts has one for each expert."""
+    shapes = {entry.shape for name, entry in entries.items() if name.endswith(SCALE)}
+    return () in shapes and all(len(shape) != 2 for shape in shapes)
 
 
 def without_absent_prediction(config: Config, held: Collection[str]) -> tuple[Config, list[str]]:

@@ -70,12 +70,14 @@ def as_taught(files: Files, before: Files, tokenizer: Tokenizer | None = None) -
         own |= {EOS: tokenizer.eos_id}
     stale = {number for number, token in was.items() if now.get(number) != token}
     presets = [(preset.get(BOS), preset.get(EOS)) for preset in PRESETS.values()]
-    pair: tuple[Any, Any] = config.get(BOS), config.get(EOS)
+    ends = config.get(EOS)
+    pair: tuple[Any, Any] = config.get(BOS), tuple(ends) if isinstance(ends, list) else ends
     if now and not was and pair in presets and not isinstance(tokenizer, ByteTokenizer):
         added = {token["id"] for token in document(files, TOKENIZER).get("added_tokens", ())}
         if TOKENIZER not in files:
             added = set(map(int, document(files, SETTINGS)["added_tokens_decoder"]))
-        stale = {*pair} - added  # They are a preset's, and words here.
+        ids = {pair[0], *(ends if isinstance(ends, list) else [ends])}
+        stale = ids - added  # They are a preset's, and words here.
 
     def ends_turns(number: int) -> bool:
         """Kimi's configs name `<|im_end|>`, which only its template writes, and not its [EOS]."""

@@ -45,7 +45,7 @@ def sparse_logit_grad_kernel(
 
     Of the indexer: q is [N, PADDED, W] and `out` [N, K, PADDED]; `of_heads` is the weights, and
     `given` the scores' gradient. With SOFTMAX the result's gradient follows q as more heads, as the
-    probabilities do in `out`; `of_heads` is the log-sums, and `given` [N, H] is Σ result · gradient.
+    probabilities do in `out`; `of_heads` is the log-sums, and `given` [N, H] is result · gradient.
     """
     program, across, blocks = tl.program_id(0), tl.cdiv(PADDED, BN), tl.cdiv(K, BM)
     query, block = queries_of(program // across // blocks, N, BQ), program // across % blocks

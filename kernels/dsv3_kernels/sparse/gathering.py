@@ -40,11 +40,7 @@ def zeros(BQ: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 @triton.jit
 def turned(x):
-    if len(x.shape) == 2:
-        y = tl.trans(x, 1, 0)
-    else:
-        y = tl.trans(x, 0, 2, 1)
-    return y
+    return tl.trans(x, 1, 0) if len(x.shape) == 2 else tl.trans(x, 0, 2, 1)
 
 
 @triton.jit
