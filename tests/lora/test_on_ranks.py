@@ -1,5 +1,6 @@
 """LoRA under each kind of layout, beside one eager rank with the same seed."""
 
+import shutil
 from functools import partial
 
 import pytest
@@ -15,8 +16,8 @@ from dsv3.parallel.parallelize import fill_fresh
 from dsv3.torch_private import local
 from dsv3.verification.compare import compare
 from dsv3.verification.reference import LR, record
-from tests.checkpoint.folders import differing, tensors_in
-from tests.lora.models import EVERYTHING, TOKENS, adapted, gap
+from tests.checkpoint.folders import differing, make_fp8, tensors_in
+from tests.lora.models import EVERYTHING, TOKENS, adapted, gap, logits
 from tests.parallel.layouts import AWKWARD
 from tests.ranks import on_ranks
 
@@ -133,6 +134,7 @@ def load_and_save(base, adapter, out, layouts):
     return results
 
 
+@pytest.mark.sweep
 def test_sharded_model_loads_and_saves_the_same_adapter(base, tmp_path):
     save_adapter(adapted(load_pretrained(base), (*EVERYTHING, "eh_proj")), first := tmp_path / "a")
     layouts = [{"tp": 2}, {"zero": 3}, {"pp": 2}]
@@ -145,3 +147,20 @@ def test_sharded_model_loads_and_saves_the_same_adapter(base, tmp_path):
     fresh = add_lora(DeepseekV3(Config.load(base), seed=3), 2, targets=EVERYTHING)
     save_adapter(fresh, first)
     assert not differing(tensors_in(tmp_path / "fresh"), tensors_in(first))
+
+
+def load_in_fp8(folder, adapter, layouts):
+    options = {"adapter": adapter, "fp8": True, "dtype": torch.float32}
+    whole = load_pretrained(folder, **options)
+    models = (load_pretrained(folder, layout=Layout(**layout), **options) for layout in layouts)
+    return [(logits(m) - logits(whole)).abs().median().item() for m in models]
+
+
+@pytest.mark.slow
+def test_each_rank_reads_an_fp8_folders_own_scales(base, tmp_path):
+    """Under ZeRO-3 a rank multiplies by experts of which it stores nothing."""
+    make_fp8(folder := shutil.copytree(base, tmp_path / "fp8"), block=(128, 128))
+    save_adapter(adapted(load_pretrained(folder), ["o_proj", "experts"]), tmp_path / "adapter")
+    layouts = [{"zero": 3}, {"zero": 3, "ep": 2}, {"zero": 3, "tp": 2}]
+    errors = on_ranks(4, load_in_fp8, str(folder), str(tmp_path / "adapter"), layouts)
+    assert max(map(max, errors)) < 1e-4
