@@ -114,7 +114,7 @@ def _require_same_optimizer(optim: MasterOptimizer, states: dict[str, dict]) -> 
 def _first_state(optim: MasterOptimizer, master: Master) -> dict[str, Any]:
     """Optimizers make their state in their first step. A copy takes one, on a copy of a master."""
     if isinstance(optim.optimizer, Muon):  # Its step needs the other ranks.
-        return optim.optimizer.blank_state(master)
+        return optim.optimizer.blank_state(master) if master.values.numel() else {}
     values = master.values.detach().clone()
     stand_in = replace(master, values=values, tensor=master.wrap(values))
     values.grad = torch.zeros_like(values)
