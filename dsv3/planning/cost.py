@@ -199,7 +199,8 @@ class Profile:
         ranks, narrow = range(job.world_size // job.layout.pp), job.dtype != torch.float32
         flops = sum(self.muon_flops[i] for stage in own for i in self._layers(job, stage))
         flops *= 1 if narrow else FLOAT32_SLOWDOWN
-        seconds: Any = Counter(compute=flops / len(ranks) / self.gpu.tflops / 1e12)
+        seconds: Any = Counter()
+        seconds["compute"] = flops / len(ranks) / self.gpu.tflops / 1e12
         for n, _, copies in self._shards(job, own):
             size = n * job.dtype.itemsize
             seconds.update(traffic("all_to_all", 2 * size / len(copies), ranks, self.gpu))

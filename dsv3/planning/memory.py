@@ -169,7 +169,7 @@ def _static(model: DeepseekV3, trainer: DryRun) -> Counter:
             size
         )
 
-    held = [(name, "parameters", buffer) for name, buffer in model.named_buffers()]
+    held: list[tuple[str, str, Any]] = [(n, "parameters", x) for n, x in model.named_buffers()]
     frozen = ((name, p) for name, p in model.named_parameters() if not p.requires_grad)
     held += [(name, "parameters", local(p)) for name, p in frozen]
     for prefix, copies in trainer.copies.items():

@@ -48,6 +48,7 @@ def attention(s, tokens):
     first_keys = s.tensor(1, tokens, dtype=torch.int32)
     k, v = kv.chunk(2, -1)
     workloads.backward(ops.attention(q, k, s.tensor(1, tokens, 64), v, None, first_keys))
+    ops.max_logits(q, k, s.tensor(1, tokens, 64), None, first_keys)
 
 
 def no_rows(s, rows_each):
