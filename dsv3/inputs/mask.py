@@ -39,8 +39,7 @@ class Mask:
         backend, first = attention.backend, self.first_keys
         first = None if first is None else first[:, start : start + q.shape[1]]
         if self.measures:
-            operands = (x.detach() for x in (q, *keys[:2]))
-            self.max_logits.append(backend.max_logits(*operands, attention.scale, first))
+            self.max_logits.append(backend.max_logits(q, keys[0], keys[1], attention.scale, first))
         if first is None:
             return attention.attend(q, *keys)
         return backend.attention(q, *keys, attention.scale, first)

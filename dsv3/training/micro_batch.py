@@ -177,6 +177,7 @@ class MicroBatch(ShardedContext):
             if step.training:
                 (weight * loss).backward()
                 self.parallel.mesh.weight_grads.take()()
+                assert x.grad is not None
                 gradients.append(x.grad)
         if step.training:
             self.seeds.append((h, torch.cat(gradients, 1)))

@@ -23,7 +23,9 @@ from dsv3_tools.__main__ import COMMANDS, main
 RELEASED = Path(__file__).with_name("released.txt")
 SMALL = "--set num_hidden_layers=2 --batch-size 2 --seq-len 8"
 DOCUMENTS = {
-    "train": f"train {SMALL} --steps 1 --device cpu --out TMP/run",
+    "train": f"train {SMALL} --steps 1 --device cpu --qk-clip 100 --out TMP/run",
+    "train --show-data": f"train {SMALL} --data {__file__} --pack --show-data 1",
+    "eval": f"eval --model TMP/run --data {__file__} --device cpu",
     "verify": f"verify {SMALL} --device cpu",
     "generate": "generate --model TMP/run/model --prompt a --max-new-tokens 3 --speculate",
     "layouts": f"layouts {SMALL} --tp 2 --ep 2 --layers 1 --backend torch",
@@ -34,6 +36,8 @@ DOCUMENTS = {
     "bench": "bench routing --model tiny --device cpu --batch-size 1 --seq-len 8 --repeats 2",
     "checkpoint audit": "checkpoint audit TMP/run/model",
     "checkpoint convert": "checkpoint convert TMP/run/model TMP/converted",
+    "train --lora-rank": f"train --model TMP/run {SMALL} --steps 1 --lora-rank 1 --out TMP/lora",
+    "checkpoint merge": "checkpoint merge TMP/run TMP/lora TMP/merged",
     "plot": "plot loss TMP/run --out TMP/loss.svg",
 }
 RECORDED = "linears", "collectives", "to_dict"
@@ -56,12 +60,14 @@ def python_names():
     for name in *dsv3_kernels.__all__, "experts":  # The keywords of `experts` are private.
         parameters = _parameters(getattr(twins, name))
         found[f"dsv3_kernels.twins.{name}()"] = parameters[: 6 if name == "experts" else None]
-    trainer = dsv3.Trainer(dsv3.DeepseekV3(dsv3.Config(num_hidden_layers=2)))
+    trainer = dsv3.Trainer(dsv3.DeepseekV3(dsv3.Config(num_hidden_layers=2)), qk_clip=100)
     tokens = torch.zeros(1, 4, dtype=torch.int64)
     found["dsv3.Trainer.forward_backward ->"] = list(trainer.forward_backward(tokens))
     found["dsv3.Trainer.step ->"] = list(trainer.step())
     found["dsv3.Trainer.evaluate ->"] = list(trainer.evaluate(tokens))
     found["dsv3.Trainer"] += [name for name in vars(trainer) if not name.startswith("_")]
+    with dsv3.record_routing(trainer.model) as seen:
+        found["dsv3.record_routing ->"] = [n for n in vars(type(seen)) if not n.startswith("_")]
     with dsv3.record(torch.nn.Linear(1, 1)) as report:
         found["dsv3.record ->"] = [n for n in dir(report) if n in RECORDED]
     return found
