@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from dsv3.cli import flags
 from dsv3.cli.output import print_json, say
 from dsv3.cli.setup import Setup
+from dsv3.errors import UsageError
 from dsv3.files import user_path
 
 if TYPE_CHECKING:
@@ -78,10 +79,16 @@ def tokenizer_for(args: Namespace, setup: Setup) -> "Tokenizer | None":
 
 def template_for(setup: Setup, tokenizer: "Tokenizer | None") -> "ChatTemplate | None":
     """The one beside the tokenizer, since it is saved with that, or else the model folder's."""
-    from dsv3.data.chat_template import find_template
+    from dsv3.data.chat_template import ChatTemplate, find_template
 
-    folders = filter(None, (tokenizer.folder if tokenizer else None, setup.folder))
-    return next(filter(None, map(find_template, folders)), None)
+    for folder in filter(None, (tokenizer.folder if tokenizer else None, setup.folder)):
+        try:
+            if template := find_template(folder):
+                return template
+        except UsageError as error:  # Only a conversation needs it, so only that may fail.
+            failing = {"default": "{{ raise_exception(fault) }}"}
+            return ChatTemplate(folder, failing, {"fault": str(error)}, [])
+    return None
 
 
 def usual_length(

@@ -65,7 +65,8 @@ def loss_over(model: "DeepseekV3", data: "Sequences", batch: flags.Batch) -> tup
     from rich.progress import track
 
     from dsv3.parallel.state import parallel_of
-    from dsv3.training.evaluation import evaluate
+    from dsv3.training.evaluation import mean_loss
+    from dsv3.training.rows import checked_rows
 
     parallel, total, count = parallel_of(model), 0.0, 0
     dp, unit = parallel.mesh["dp"], math.lcm(parallel.layout.sequence_multiple, 64)
@@ -81,7 +82,9 @@ def loss_over(model: "DeepseekV3", data: "Sequences", batch: flags.Batch) -> tup
         width = -(-int(scored.any(0).nonzero().max()) // unit) * unit + 1
         own = slice(dp.index * share, (dp.index + 1) * share), slice(width)
         positions = None if positions is None else positions[own]
-        result = evaluate(model, tokens[own], scored[own], positions, batch.micro_size)
+        result = mean_loss(
+            model, checked_rows(model, tokens[own], scored[own], positions), batch.micro_size
+        )
         total += result["loss"].item() * result["tokens"].item()
         count += int(result["tokens"].item())
     return total / count, count

@@ -14,6 +14,7 @@ from dsv3.cli.output import say, speaks
 from dsv3.config import Config
 from dsv3.config.lora import Lora, as_flags
 from dsv3.config.presets import PRESETS
+from dsv3.errors import UsageError
 from dsv3.files import file_error, printable, user_path
 from dsv3.hub import locate
 from dsv3.parallel.layout import Layout
@@ -227,6 +228,8 @@ def set_up(args: Namespace) -> Setup:
         source,
     )
     setup.choose_adapter()
+    if setup.lora and getattr(args, "qk_clip", None):
+        raise UsageError("QK-Clip scales weights which LoRA keeps frozen. Go without --qk-clip.")
     return setup
 
 

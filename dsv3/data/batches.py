@@ -12,7 +12,6 @@ from dsv3.data.chat_template import ChatTemplate
 from dsv3.data.corpus import default_text
 from dsv3.data.packing import piece_rows
 from dsv3.data.rows import Examples, ReadyMade, Sequences, Windows
-from dsv3.data.rows import shuffled as shuffled
 from dsv3.data.token_cache import Tokens, tokenise
 from dsv3.data.token_files import AS_STREAM, id_range, is_token_file, open_token_file, rows_shape
 from dsv3.data.tokenizer import Tokenizer

@@ -42,7 +42,7 @@ def parse_conversation(record: dict[str, Any], place: str) -> Conversation:
     if taken := given.keys() & {"messages", "prompt", "add_generation_prompt", "self"}:
         raise ValueError(f'"chat_template_kwargs" can\'t set {min(taken)}. Remove it.')
     variables = {name: value for name, value in given.items() if value is not None}
-    if tools := _decoded(record.get("tools") or [], '"tools"', list):
+    if tools := _decoded(record.get("tools") or variables.pop("tools", []), '"tools"', list):
         variables["tools"] = [_decoded(tool, 'each of "tools"', dict) for tool in tools]
     # A table's messages may hold what JSON can't, such as the time that each was sent.
     text = json.dumps([messages, variables], ensure_ascii=False, default=str, skipkeys=True)
@@ -97,6 +97,8 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
     message["role"] = role
     if named == "function_call":
         message["tool_calls"] = _sharegpt_calls(message.pop("content", None))
+    elif "function_call" in message and not message.get("tool_calls"):  # OpenAI's older form.
+        message["tool_calls"] = _sharegpt_calls(message.pop("function_call"))
     if calls := _decoded(message.pop("tool_calls", None) or [], '"tool_calls"', list):
         message["tool_calls"] = [_call(call) for call in calls]
     for other in "reasoning", "thinking":

@@ -18,7 +18,7 @@ from dsv3.data.token_writer import SUMMARY, array_types, write_tokens
 from dsv3.data.tokenizer import Tokenizer
 from dsv3.files import file_error
 
-_FORMAT = 4  # Part of every entry's name: raise it when the same text would give other files.
+_FORMAT = 5  # Part of every entry's name: raise it when the same text would give other files.
 _CHECKSUM = "checksum"
 
 

@@ -6,11 +6,13 @@ Turns share a sequence for as long as each prompt continues the text before it. 
 rewrites an earlier turn, as by dropping its reasoning, a new sequence starts.
 """
 
+import copy
 import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain, count, product
 from typing import Any, NamedTuple
 
 from dsv3.data.chat_template import Renderer, TemplateError
@@ -32,6 +34,7 @@ NOTES = {
     "opening": "open with a turn of the assistant's for which the chat template has no prompt. "
     "That turn is not scored",
 }
+_MISFIT = "misfit"  # Stands among the notes where another form of the messages may fit better.
 _OPENED = re.compile(rf"{OPEN}\s*\Z")
 _EMPTY_REASONING = re.compile(rf"(\s*{OPEN}\n?)?(\s*{CLOSE})")
 _SWITCHES = "enable_thinking", "thinking"  # What templates call their switch for reasoning.
@@ -59,10 +62,10 @@ class Turns:
                 errors.append(error)
                 if not self.render.process:  # It passed a limit, and would again.
                     break
-            if results and "calls" not in results[-1][1]:
+            if results and _MISFIT not in results[-1][1]:
                 return results[-1]
         if results:
-            return results[0][0], results[0][1] - {"calls"} | {"left out"}
+            return results[0][0], results[0][1] - {_MISFIT} | {"left out"}
         cause = f"the chat template in {self.render.template.path} failed ({errors[0]})."
         raise file_error(place, f"{cause} Change the record, or the template.")
 
@@ -81,10 +84,12 @@ class Turns:
                     raise
                 notes.add("opening")
                 continue
-            calls = [call.get("function", call)["name"] for call in turn.get("tool_calls", ())]
+            calls, content = turn.get("tool_calls"), turn["content"]
             nones = reply.count("None") - json.dumps(turn).count("None")  # Python's, printed.
-            if (turn["content"] is None and nones > 0) or any(n not in reply for n in calls):
-                notes.add("calls")
+            doubled = _opens_reasoning(turn) and reply.count(CLOSE) > content.count(CLOSE)
+            nameless = calls and not self._names_calls(messages[: index + 1], variables)
+            if (content is None and nones > 0) or doubled or nameless:
+                notes.add(_MISFIT)
             if not _shows(reply, (turn["content"] or "").rpartition(CLOSE)[2]):
                 notes.add("left out")
             reply += self._closer("tool" if calls else "user")
@@ -145,6 +150,22 @@ class Turns:
             f"prompt has {brief(prompt[same:][:30])} and the turn {brief(whole[same:][:30])}"
         )
 
+    def _names_calls(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> bool:
+        """Whether the last turn's text names each tool that it calls, and not only by chance."""
+        *earlier, turn = messages
+        calls = copy.deepcopy(turn["tool_calls"])
+        marks = [f"tool_number_{number}_of_the_turn" for number in range(len(calls))]
+        for call, mark in zip(calls, marks, strict=True):
+            function = call.get("function", call)
+            if "id" in call:  # Kimi's templates write only the id, which holds the name.
+                call["id"] = str(call["id"]).replace(function["name"], mark)
+            function["name"] = mark
+        try:
+            text = self.render([*earlier, turn | {"tool_calls": calls}], False, **variables)
+        except TemplateError:  # It looks each name up among the tools.
+            return True
+        return all(mark in text for mark in marks)
+
     def _closer(self, role: str) -> str:
         """The end token of a template that closes no turn, as GLM's: the next one's first token."""
         if role not in self.closers:
@@ -159,12 +180,44 @@ class Turns:
 
 
 def _forms(messages: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-    """The messages, and then their tool calls in the other forms that templates insist on."""
-    yield messages
-    if any("tool_calls" in message for message in messages):
-        for as_text in None, True, False:
-            for blank in "", None:
-                yield [_respelt(m, as_text, blank) if "tool_calls" in m else m for m in messages]
+    """The messages, and then their reasoning and calls in the other forms that templates take."""
+    seen = []
+    for form in messages, [_with_reasoning_apart(message) for message in messages]:
+        ways = product((None, True, False), ("", None))
+        respelt = ([_respelt(m, *way) if "tool_calls" in m else m for m in form] for way in ways)
+        for spelt in chain([form], respelt):
+            for each in spelt, _with_ids(spelt):
+                if each not in seen:
+                    seen.append(each)
+                    yield each
+
+
+def _opens_reasoning(message: dict[str, Any]) -> bool:
+    content = message["content"] or ""
+    return message["role"] == "assistant" and content.lstrip().startswith(OPEN) and CLOSE in content
+
+
+def _with_reasoning_apart(message: dict[str, Any]) -> dict[str, Any]:
+    if not _opens_reasoning(message):
+        return message
+    answer = message["content"].partition(CLOSE)[2].lstrip()
+    return message | {"reasoning_content": _reasoning(message), "content": answer}
+
+
+def _with_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Calls that have no id get Kimi's, and the results that follow them get the same."""
+    found, numbers, waiting = [], count(), list[str]()
+    for message in messages:
+        if "tool_calls" in message:
+            calls = [
+                {"id": f"functions.{call.get('function', call)['name']}:{next(numbers)}"} | call
+                for call in message["tool_calls"]
+            ]
+            message, waiting = message | {"tool_calls": calls}, [call["id"] for call in calls]
+        elif message["role"] == "tool" and waiting:
+            message = {"tool_call_id": waiting.pop(0)} | message
+        found.append(message)
+    return found
 
 
 def _respelt(message: dict[str, Any], as_text: bool | None, blank: str | None) -> dict[str, Any]:
@@ -191,13 +244,15 @@ def _with_reasoning(added: str, message: dict[str, Any], opening: str, asked: bo
 
     Some templates are made for prompts alone, and drop the reasoning of even the last turn.
     """
-    reasoning = _reasoning(message)
+    reasoning, content = _reasoning(message), (message["content"] or "").strip()
+    if CLOSE in content and content in added:  # Nothing was dropped.
+        return added
     if (empty := _EMPTY_REASONING.match(added)) and (opening or empty[1]):
         return (opening or empty[1]) + reasoning.strip() + added[empty.start(2) :]
     if OPEN in added or CLOSE in added or not (opening or (asked and reasoning not in added)):
         return added
     opening = opening or f"{OPEN}\n"
-    if CLOSE in (message["content"] or "") or not opening.endswith("\n"):
+    if CLOSE in content or not opening.endswith("\n"):
         return opening + reasoning + CLOSE + added
     return f"{opening}{reasoning}\n{CLOSE}\n\n{added}"
 

@@ -1,23 +1,28 @@
 """Routing replay: a layer's tokens go to the experts that they went to in an earlier call."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
+
+from dsv3.errors import UsageError
+
+if TYPE_CHECKING:
+    from dsv3.model.router import Router, Routing
 
 
 class Replaying(nn.Module):
     """Stands for `layer` in one call, and in that call's recomputation during backward."""
 
-    def __init__(self, layer: nn.Module, experts: Tensor) -> None:  # [B, S, K]
+    def __init__(self, layer: nn.Module, kind: type["Router"], experts: Tensor) -> None:
         super().__init__()
-        self.layer, self.experts = layer, experts
+        self.layer, self.experts = layer, experts  # [B, S, K]
+        self.routers = [module for module in layer.modules() if isinstance(module, kind)]
+        if len(self.routers) != 1:
+            raise UsageError("routed_experts needs one of our routers in each layer with experts.")
 
     def forward(self, *inputs: Any) -> Any:
-        routers = [vars(module) for module in self.layer.modules() if "replayed" in vars(module)]
-        try:
-            for router in routers:
-                router["replayed"] = self.experts
+        with self.routers[0].register_forward_hook(self._replace, prepend=True):
             return self.layer(*inputs)
-        finally:
-            for router in routers:
-                router["replayed"] = None
+
+    def _replace(self, router: "Router", _: Any, own: "Routing") -> "Routing":
+        return router.replay(own, self.experts)

@@ -12,7 +12,7 @@ from dsv3.inputs.mask import Mask
 from dsv3.inputs.replay import Replaying
 from dsv3.model.attention import Attention, Core
 from dsv3.model.rope import Rotary, rotary_at
-from dsv3.model.router import Routing
+from dsv3.model.router import Router, Routing
 
 if TYPE_CHECKING:
     from dsv3.model.transformer import DeepseekV3
@@ -71,7 +71,7 @@ class Context:
             expert_layers(self.model.config),
         )
         if experts is not None and index in layers:
-            block = Replaying(block, experts[:, :, layers.index(index)])
+            block = Replaying(block, Router, experts[:, :, layers.index(index)])
         h, routing = self.model.call_layer(block, *inputs, self.rotary, core)
         if isinstance(core, Mask):
             core.require_served(index, Attention)

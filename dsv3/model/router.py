@@ -28,7 +28,6 @@ class Router(nn.Module):
         bias = torch.empty(config.n_routed_experts, dtype=torch.float32)
         biased = config.topk_method == "noaux_tc"
         self.register_buffer("e_score_correction_bias", bias if biased else None)
-        self.replayed: Tensor | None = None  # During a call with `routed_experts`: [B, S, K].
 
     def forward(self, x: Tensor) -> Routing:  # [B, S, D]
         c = self.config
@@ -45,8 +44,7 @@ class Router(nn.Module):
             normalize=c.norm_topk_prob,
             scale=c.routed_scaling_factor,
         )
-        routing = Routing(*(t.unflatten(0, x.shape[:2]) for t in (logits, weights, experts)))
-        return routing if self.replayed is None else self.replay(routing, self.replayed)
+        return Routing(*(t.unflatten(0, x.shape[:2]) for t in (logits, weights, experts)))
 
     def matrix(self) -> Tensor:
         """The experts' centroids e in (15). An adapter adds its update to them."""

@@ -200,7 +200,7 @@ class DryRun(Trainer):
         def receive(source: int) -> Tensor:
             if stages[source].rank == axis.index:
                 return kept.pop()
-            dist.recv(buffer := self._hidden(run), axis.ranks[stages[source].rank], axis.group)
+            dist.recv(buffer := run.hidden(), axis.ranks[stages[source].rank], axis.group)
             return buffer
 
         def send(x: Tensor, target: int) -> None:

@@ -243,6 +243,8 @@ class MicroBatch(ShardedContext):
                 self.seeds.append((loss, torch.full_like(loss, module.weight * share)))
 
     def _seeded(self, out: Tensor) -> Tensor:
+        if self.step.training and not out.requires_grad:  # Or ZeRO-3 would reduce no gradient.
+            out = out.detach().requires_grad_().clone()
         for tensor, gradient in self.seeds:
             out = _AlsoFrom.apply(out, tensor, gradient)
         self.seeds.clear()

@@ -40,6 +40,15 @@ class Rows(NamedTuple):
         columns = tokens[:, :-1], tokens[:, 1:], scored, self._live(scored)
         return Depth(*(own_part(column, parallel) for column in columns))
 
+    def filled(self, count: int) -> "Rows":
+        """With copies of the last row, in which nothing is scored, to make `count`."""
+        if count == len(self.tokens):
+            return self
+        at = torch.arange(count, device=self.tokens.device)
+        source, real = at.clamp(max=len(self.tokens) - 1), at[:, None] < len(self.tokens)
+        given = self.given.map(lambda x: x[source])
+        return Rows(self.tokens[source], self.scored[source] & real, given, self.most_documents)
+
     def counts(self) -> Tensor:
         """The scored tokens, and the documents that have any."""
         scored, first = self.scored[:, 1:], self.given.first_keys

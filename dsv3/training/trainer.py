@@ -22,7 +22,7 @@ from dsv3.optim.state_dict import load_state_dict, state_dict
 from dsv3.optim.stepping import MasterOptimizer
 from dsv3.parallel.pipeline.schedules import Pipeline
 from dsv3.parallel.state import compute_dtype, parallel_of, require_known_weights
-from dsv3.training.evaluation import log_probs_of, mean_loss
+from dsv3.training.evaluation import log_probs, mean_loss
 from dsv3.training.frozen import resting, warn_if_routers_cannot_learn, warn_if_unfrozen
 from dsv3.training.objective import LossFn, Objective, Terms
 from dsv3.training.rows import checked_rows
@@ -56,6 +56,8 @@ class Trainer:
         qk_clip: float | None = None,
     ) -> None:
         require_known_weights(model)
+        if update_frozen_bias and lora_of(model):
+            raise UsageError("An adapter can't hold a routing bias. Go without update_frozen_bias.")
         warn_if_routers_cannot_learn(model)
         self.model, self.clip, self.bias_update_rate = model, clip, bias_update_rate
         self.mtp_weight, self.micro_batch_size = mtp_weight, micro_batch_size
@@ -172,7 +174,7 @@ class Trainer:
             self.model, tokens, scored, position_ids, attention_mask, routed_experts
         )
         with self._evaluating():
-            return log_probs_of(self.model, rows, self.micro_batch_size)
+            return log_probs(self.model, rows, self.micro_batch_size)
 
     @torch.no_grad()
     def step(self) -> dict[str, Any]:
@@ -274,9 +276,6 @@ class Trainer:
             return "The gradients are finite, but their norm overflows."
         more = f" and {len(names) - 1} other parameters" if len(names) > 1 else ""
         return f"The loss is finite, but not the gradient of {names[-1]}{more}."
-
-    def _hidden(self, run: Objective) -> Tensor:
-        return run.hidden()
 
     def _pipeline_for(self, run: Objective) -> Pipeline:
         key = run.size, run.depths[0].inputs.shape

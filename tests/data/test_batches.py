@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv3.data import token_cache
-from dsv3.data.batches import Examples, shuffled
+from dsv3.data.rows import Examples, shuffled
 from dsv3.data.tokenizer import load_tokenizer
 from tests.data.files import TEXT, load, targets, write
 from tests.test_tokenizer import write_bpe

@@ -132,6 +132,39 @@ STYLES = {
         ["<user>Q<assistant>«f</s>»"],
         None,
     ),
+    "a call is written only without content, and the reasoning names its tool": (
+        template(
+            "{% if m.content is none %}<call>{{ m.tool_calls[0].function.name }}{% endif %}",
+            "<think>",
+        ),
+        {"messages": [user("Q"), assistant("", reasoning="Use find.", tool_calls=[call("find")])]},
+        ["<user>Q<assistant><think>«Use find.</think><call>find</s>»"],
+        None,
+    ),
+    "a call is dropped beside content that names its tool": (
+        template("{{ m.content }}"),
+        {"messages": [user("Q"), assistant("I will find it.", tool_calls=[call("find")])]},
+        ["<user>Q<assistant>«I will find it.</s>»"],
+        "tool calls or messages that the chat template leaves out",
+    ),
+    "a call is written by its id, and is in OpenAI's older form": (
+        template("{{ m.tool_calls[0].id }}"),
+        {"messages": [user("Q"), assistant("", function_call={"name": "find"})]},
+        ["<user>Q<assistant>«functions.find:0</s>»"],
+        None,
+    ),
+    "inline reasoning would follow the template's own empty pair": (
+        template("<think>{{ m.reasoning_content }}</think>{{ m.content }}"),
+        {"messages": INLINE},
+        ["<user>Q<assistant>«<think>R\n</think>A</s>»"],
+        None,
+    ),
+    "an answer only mentions the closing tag": (
+        template("<think></think>{{ m.content }}"),
+        {"messages": [user("Q"), assistant("End with </think> then.")]},
+        ["<user>Q<assistant>«<think></think>End with </think> then.</s>»"],
+        None,
+    ),
     "tools are ignored": (
         PLAIN.replace("if tools", "if false"),
         {"messages": TWO_TURNS[:2], "tools": [tool("find")]},
@@ -249,6 +282,7 @@ def test_a_conversation_is_held_out_with_all_its_sequences(folder):
         ({"messages": [user("\ud83d")]}, "half a character"),
         ({"messages": [assistant("", tool_calls=[{}])]}, 'needs a "name"'),
         ({"messages": [assistant("A", weight=0.5)]}, "must be 0 or 1"),
+        ({"messages": TWO_TURNS, "chat_template_kwargs": {"tools": 5}}, '"tools" must be a list'),
         ({"messages": TWO_TURNS, "tools": "[{"}, '"tools" must be a list.*not valid'),
         ({"messages": TWO_TURNS, "chat_template_kwargs": {"messages": []}}, "can't set messages"),
     ],

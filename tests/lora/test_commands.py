@@ -154,3 +154,28 @@ def test_the_adapters_chat_template_goes_before_the_bases(base, run, tmp_path):
         )
     ]
     assert answers[0] == answers[1] == answers[2]
+
+
+def test_settings_that_an_adapter_was_trained_under_reach_the_merged_model(base, tmp_path, capsys):
+    run, merged = tmp_path / "run", tmp_path / "merged"
+    dsv3(*training(base, run, *LORA, "--set=rope_theta=7.0", "--set=rope_scaling.factor=4"))
+    dsv3("checkpoint", "merge", base, run, merged, "--dtype=float32")
+    assert "so the merged config has that too" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="another config.*--set rope_theta=7.0"):
+        load_pretrained(base, adapter=run)
+    whole = load_pretrained(merged)
+    assert whole.config.rope_theta == 7 and whole.config.rope_scaling.factor == 4
+    tokens, adapted = torch.arange(9)[None], load_pretrained(base, adapter=run, config=whole.config)
+    torch.testing.assert_close(whole(tokens), adapted(tokens), atol=1e-4, rtol=0)
+
+
+def test_a_damaged_chat_template_stops_only_conversations(base, tmp_path, capsys):
+    shutil.copytree(base, model := tmp_path / "model")
+    (model / "chat_template.json").write_text("")
+    for record, status in (
+        ({"text": "abc"}, 0),
+        ({"messages": [{"role": "user", "content": "?"}]}, 2),
+    ):
+        (data := tmp_path / "data.jsonl").write_text(json.dumps(record))
+        assert main(f"eval --model {model} --data {data} --tokenizer bytes".split()) == status
+    assert "chat_template.json" in capsys.readouterr().err

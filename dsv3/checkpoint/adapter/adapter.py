@@ -1,15 +1,19 @@
 """What every saved adapter offers, whether it lies in PEFT's folder or in a checkpoint."""
 
+import json
+import shlex
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dsv3.checkpoint.adapter.base import Base, fingerprint
+from dsv3.checkpoint.adapter.base import Base, fingerprint, settings_of
 from dsv3.checkpoint.hf import token_ids
 from dsv3.checkpoint.hf.assets import is_tokenizer_file, read_companions
 from dsv3.checkpoint.hf.folder import Folder
+from dsv3.config import Config
 from dsv3.config.lora import Lora
 from dsv3.files import file_error, printable
 from dsv3.lora.modules import is_factor
@@ -24,6 +28,7 @@ class Adapter:
     path: Path
     lora: Lora  # With the size of every matrix that it adapts.
     base: Base
+    trained: dict[str, Any]  # The `SETTINGS` of the model that it was trained on, where known.
     dropout = False  # Whether it was trained with that.
 
     def read(self, name: str) -> Tensor:
@@ -48,11 +53,18 @@ class Adapter:
             )
             warnings.warn(printable(note), stacklevel=1)
 
+    def differences(self, config: Config) -> str:
+        """The flags that would give `config` the settings that it was trained under."""
+        own = settings_of(config)
+        pairs = ((key, value) for key, value in self.trained.items() if value != own[key])
+        words = (f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in pairs)
+        return " ".join(f"--set {shlex.quote(word)}" for word in words)
+
     def companions(self, of_base: dict[str, bytes]) -> dict[str, bytes]:
         """The base's small files under the adapter's own, such as its tokenizer."""
         own = read_companions(self.path)
         if not has_vocabulary(self.path):
-            return of_base | own
+            return of_base | {n: data for n, data in own.items() if not is_tokenizer_file(n)}
         if own.get(token_ids.TOKENIZER) != of_base.get(token_ids.TOKENIZER):
             own |= token_ids.stated(token_ids.document(own, token_ids.GENERATION))
         return {name: data for name, data in of_base.items() if not is_tokenizer_file(name)} | own
@@ -60,6 +72,9 @@ class Adapter:
     @torch.no_grad()
     def fill(self, model: DeepseekV3) -> None:
         """`model` was built with this adapter's `lora`, and has its base's weights."""
+        if flags := self.differences(model.config):
+            note = f"{self.path} was trained under another config. For the same, add {flags}"
+            warnings.warn(printable(note), stacklevel=1)
         for shard in local_shards(model):
             if is_factor(shard.name) and shard.tensor.numel():
                 shard.tensor.copy_(self.factor(shard.name)[shard.box])

@@ -1,15 +1,22 @@
 """How an adapter names the weights that it was trained on."""
 
 import hashlib
-from typing import NamedTuple
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from dsv3.checkpoint.hf import names
 from dsv3.checkpoint.hf.folder import Folder
+from dsv3.config import Config
 from dsv3.torch_private import uncompiled
 
 SAMPLED = 32  # Values of each tensor.
+# The fields that change what the weights compute, but not which tensors there are.
+SETTINGS = (
+    *("rope_theta", "rope_scaling", "rope_interleave", "max_position_embeddings", "rms_norm_eps"),
+    *("num_experts_per_tok", "n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor"),
+)
 
 
 class Base(NamedTuple):
@@ -19,6 +26,10 @@ class Base(NamedTuple):
 
 def base_of(model: nn.Module) -> Base:
     return vars(uncompiled(model)).get("lora_base", Base())
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    return {name: value for name, value in asdict(config).items() if name in SETTINGS}
 
 
 def fingerprint(source: Folder) -> str:

@@ -1,5 +1,6 @@
 """Adds an adapter to its base's weights, a tensor at a time, and writes an ordinary folder."""
 
+import warnings
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +12,7 @@ from dsv3.checkpoint.adapter.sources import open_adapter
 from dsv3.checkpoint.hf import names, sources
 from dsv3.checkpoint.hf.convert import Progress, check_target, export
 from dsv3.checkpoint.hf.tensor_files import Spec
+from dsv3.files import printable
 from dsv3.lora.attach import matrices_of
 
 # The model's name for the weight that each B of a stack belongs to.
@@ -41,6 +43,10 @@ def merge(
             a, *bs = matrix.shapes(size.rank)
             for own, b in zip(matrix.factors[1:], bs, strict=True):
                 updates[f"{matrix.module}.{_STACKS.get(own, 'weight')}"] = a, b, size.scale
+    if flags := saved.differences(config):
+        config = replace(config, **saved.trained)
+        note = f"{saved.path} was trained with {flags}, so the merged config has that too."
+        warnings.warn(printable(note), stacklevel=1)
     if names.HEAD in updates:  # The embedding has no part in the head's update.
         config = replace(config, tie_word_embeddings=False)
     factor = lru_cache(2)(saved.factor)  # A stack's experts come one after another.

@@ -7,7 +7,7 @@ from einops import rearrange
 from torch import Tensor
 
 from dsv3.checkpoint.adapter.adapter import Adapter
-from dsv3.checkpoint.adapter.base import Base
+from dsv3.checkpoint.adapter.base import SETTINGS, Base
 from dsv3.checkpoint.adapter.peft_config import (
     BASE,
     MTP_WEIGHTS,
@@ -46,9 +46,10 @@ class PeftFolder(Adapter):
         self.entries = self._header(path / WEIGHTS)
         name = self.settings.fields.get("base_model_name_or_path")
         known = read_json(path / BASE) if (path / BASE).exists() else None
-        self.base = Base(
-            name or None, known.get("fingerprint") if isinstance(known, dict) else None
-        )
+        known = known if isinstance(known, dict) else {}
+        self.base = Base(name or None, known.get("fingerprint"))
+        trained = known["config"] if isinstance(known.get("config"), dict) else {}
+        self.trained = {key: value for key, value in trained.items() if key in SETTINGS}
         if config.num_nextn_predict_layers and (path / MTP_WEIGHTS).exists():
             held, layers = self._header(path / MTP_WEIGHTS), names.prediction_layers(config)
             self.entries |= {key: e for key, e in held.items() if names.layer_of(key) in layers}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dsv3.checkpoint.adapter.adapter import Adapter
-from dsv3.checkpoint.adapter.base import Base
+from dsv3.checkpoint.adapter.base import Base, settings_of
 from dsv3.checkpoint.adapter.locating import locate_adapter
 from dsv3.checkpoint.adapter.peft_config import BASE, MTP_WEIGHTS, WEIGHTS
 from dsv3.checkpoint.adapter.peft_folder import PeftFolder
@@ -42,6 +42,7 @@ class StepAdapter(Adapter):
         if not self.step.lora:
             raise file_error(path, "it holds a whole model, and no adapter. Give it as the model.")
         self.lora, self.base = self.step.lora, Base(*self.step.base)
+        self.trained = settings_of(self.step.config)
         ours, theirs = matrices_of(config), matrices_of(self.step.config)
         fix = f"It is an adapter for another model: use it with {self.base.name}."
         self.shapes: dict[str, tuple[int, ...]] = {}

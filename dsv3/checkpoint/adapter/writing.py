@@ -10,7 +10,7 @@ from einops import rearrange
 from torch import Tensor
 
 from dsv3.checkpoint.adapter import peft_config
-from dsv3.checkpoint.adapter.base import base_of
+from dsv3.checkpoint.adapter.base import base_of, settings_of
 from dsv3.checkpoint.adapter.peft_config import BASE, MTP_WEIGHTS, PREFIX, WEIGHTS
 from dsv3.checkpoint.hf import names, writing
 from dsv3.checkpoint.hf.assets import companions_of, with_tokenizer
@@ -56,7 +56,8 @@ def save_adapter(
         settings = json.dumps(peft_config.document(sizes, theirs, base.name), indent=2) + "\n"
         small = with_tokenizer(companions_of(model), tokenizer)
         small = {name: data for name, data in small.items() if name != CONFIG}
-        small[BASE] = json.dumps({"fingerprint": base.fingerprint}).encode()
+        known = {"fingerprint": base.fingerprint, "config": settings_of(model.config)}
+        small[BASE] = json.dumps(known).encode()
         writing.begin(target)
         try:
             with writing.writing_to(target):
