@@ -198,6 +198,7 @@ class MicroBatch(ShardedContext):
             if learns:
                 (weight * loss).backward()
                 self.parallel.mesh.weight_grads.take()()
+                assert x.grad is not None
                 gradients.append(x.grad)
         if learns:
             self.seeds.append((h, torch.cat(gradients, 1)))
@@ -262,6 +263,8 @@ class MicroBatch(ShardedContext):
                 self.seeds.append((loss, torch.full_like(loss, module.weight * share)))
 
     def _seeded(self, out: Tensor) -> Tensor:
+        if self.step.training and not out.requires_grad:  # Or ZeRO-3 would reduce no gradient.
+            out = out.detach().requires_grad_().clone()
         for tensor, gradient in self.seeds:
             out = _AlsoFrom.apply(out, tensor, gradient)
         self.seeds.clear()
