@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dsv3.auxiliary_loss import AuxiliaryLoss as AuxiliaryLoss
     from dsv3.checkpoint.adapter.writing import save_adapter as save_adapter
     from dsv3.checkpoint.hf.pretrained import load_pretrained as load_pretrained
     from dsv3.checkpoint.hf.pretrained import load_weights as load_weights
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from dsv3.config.lora import Lora as Lora
     from dsv3.generation.api import generate as generate
     from dsv3.lora.attach import add_lora as add_lora
-    from dsv3.model.context import AuxiliaryLoss as AuxiliaryLoss
     from dsv3.model.roles import Role as Role
     from dsv3.model.transformer import DeepseekV3 as DeepseekV3
     from dsv3.parallel.layout import Layout as Layout
@@ -25,7 +25,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `dsv3 --help` doesn't wait for torch.
 _EXPORTS = {
-    "AuxiliaryLoss": "dsv3.model.context",
+    "AuxiliaryLoss": "dsv3.auxiliary_loss",
     "Config": "dsv3.config",
     "DeepseekV3": "dsv3.model.transformer",
     "Layout": "dsv3.parallel.layout",

@@ -154,9 +154,12 @@ class Batch:
         each = len(expert_layers(config)), config.num_experts_per_tok
         self.routed = self.lengths.new_zeros(*shape[1:3], *each) if record else None
 
+    def _rotary_at(self, places: Tensor | tuple[None, slice]) -> Rotary:
+        return self.rotary._make(table[places] for table in self.rotary)
+
     def prefill(self, chunk: Chunk) -> None:
         rows, start, stop = chunk
-        rotary = Rotary(*(table[None, start:stop] for table in self.rotary))
+        rotary = self._rotary_at((None, slice(start, stop)))
         last = self.lengths[rows, None].clamp(max=stop) - 1  # [B, 1]
 
         def core(layer: int) -> Core:
@@ -185,7 +188,7 @@ class Batch:
         where the first was the draft. `reach` spares reading the cache from that position on.
         """
         positions = self.positions
-        rotary = Rotary(self.rotary.cos[positions], self.rotary.sin[positions])
+        rotary = self._rotary_at(positions)
 
         def core(layer: int) -> Core:
             if self.index_keys:

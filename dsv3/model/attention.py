@@ -13,7 +13,7 @@ from dsv3.inputs.mask import CAUSAL, Mask
 from dsv3.inputs.selection import Selection
 from dsv3.model.indexer import Indexer
 from dsv3.model.layers import Linear, RMSNorm
-from dsv3.model.rope import Rotary, softmax_scale
+from dsv3.model.rope import Rotary, ScaledRotary, softmax_scale
 
 LATENT_EPS = 1e-6  # The published code uses this for both latents, whatever `rms_norm_eps` says.
 
@@ -67,7 +67,10 @@ class Attention(nn.Module):
     def queries(self, q_latent: Tensor, rotary: Rotary) -> Tensor:
         """(7) to (9): [B, S, H, N+R]."""
         q = self.q_b_proj(q_latent) if self.config.q_lora_rank else self.q_proj(q_latent)
-        return self.rotate(rearrange(q, "b s (h w) -> b s h w", w=self.q_width), rotary)
+        q = self.rotate(rearrange(q, "b s (h w) -> b s h w", w=self.q_width), rotary)
+        if isinstance(rotary, ScaledRotary):  # Mistral's queries grow with their position.
+            return q * rotary.scale[..., None, None].type_as(q)
+        return q
 
     def keys_values(self, q: Tensor, latent: Tensor, k_rope: Tensor) -> Keys:
         """Each head's own key, the rotary key that all share, and the values.

@@ -1,12 +1,10 @@
 """What varies from one call of the model to the next, and what a call collects."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from dsv3.config import Config
 from dsv3.inputs.given import Given, expert_layers
 from dsv3.inputs.mask import Mask
 from dsv3.inputs.replay import Replaying
@@ -14,26 +12,10 @@ from dsv3.inputs.selection import Selection
 from dsv3.model.attention import Attention, Core
 from dsv3.model.rope import Rotary, rotary_at
 from dsv3.model.router import Router, Routing
+from dsv3.stages import RunStage, Stage
 
 if TYPE_CHECKING:
     from dsv3.model.transformer import DeepseekV3
-
-
-class Stage(NamedTuple):
-    """The layers that run together on one rank of a pipeline. Without one, that is all of them."""
-
-    number: int
-    rank: int  # Along `pp`.
-    layers: range
-    first: bool  # It has the embedding.
-    last: bool  # It has the final norm, the head and the prediction modules.
-
-    @classmethod
-    def whole(cls, config: Config) -> "Stage":
-        return cls(0, 0, range(config.num_hidden_layers), first=True, last=True)
-
-
-RunStage = Callable[[Stage, Tensor | None], Tensor]  # None stands for the tokens' embedding.
 
 
 class Context:
@@ -68,11 +50,8 @@ class Context:
 
     def layer(self, index: int, block: nn.Module, *inputs: Tensor) -> Tensor:
         """Run one layer. It returns its routing, as a layer that stored it could not be redone."""
-        core, experts, layers = (
-            self.core(index),
-            self.given.experts,
-            expert_layers(self.model.config),
-        )
+        core, experts = self.core(index), self.given.experts
+        layers = expert_layers(self.model.config)
         if experts is not None and index in layers:
             block = Replaying(block, Router, experts[:, :, layers.index(index)])
         h, routing = self.model.call_layer(block, *inputs, self.rotary, core)
@@ -104,22 +83,3 @@ class Context:
 
     def head(self, h: Tensor) -> Tensor:
         return self.model.lm_head(self.model.fan_out(h))
-
-
-class AuxiliaryLoss(nn.Module):
-    """Adds a loss for each token, from anywhere in the model: call it with those losses [B, S].
-
-    A `Trainer` adds `weight` times their mean over the scored tokens to its objective, and returns
-    that mean under `name`. Modules with the same name add up. Elsewhere a call does nothing.
-    """
-
-    def __init__(self, name: str, weight: float = 1.0) -> None:
-        super().__init__()
-        self.name, self.weight = name, weight
-
-    def forward(self, losses: Tensor) -> Tensor:
-        return losses
-
-
-def loss_names(model: nn.Module) -> list[str]:
-    return list(dict.fromkeys(m.name for m in model.modules() if isinstance(m, AuxiliaryLoss)))

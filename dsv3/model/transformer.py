@@ -12,43 +12,12 @@ from dsv3.backends import Backend, get_backend
 from dsv3.config import Config
 from dsv3.inputs.given import checked
 from dsv3.model.block import Block, PredictionBlock
-from dsv3.model.context import Context, Stage
+from dsv3.model.context import Context
 from dsv3.model.init import init_weights
 from dsv3.model.layers import Embedding, Linear, RMSNorm
 from dsv3.model.roles import roles_of
 from dsv3.model.router import Router
-
-
-class Layers(nn.ModuleDict):
-    """The layers by index, as a string or an integer. A pipeline stage holds only its own.
-
-    As with any dict, iterating gives the keys, and `values()` the layers.
-    """
-
-    def __getitem__(self, index: str | int | slice) -> Any:
-        if isinstance(index, slice):
-            chosen = range(self._end())[index]
-            return nn.ModuleList(self[i] for i in chosen if i in self)
-        if not isinstance(index, str) and index not in self:
-            raise IndexError(f"There is no layer {index} here, only {', '.join(self)}.")
-        return super().__getitem__(self._key(index))
-
-    def __setitem__(self, index: str | int, layer: nn.Module) -> None:
-        super().__setitem__(self._key(index), layer)
-
-    def __delitem__(self, index: str | int) -> None:
-        super().__delitem__(self._key(index))
-
-    def __contains__(self, index: str | int) -> bool:
-        return super().__contains__(self._key(index))
-
-    def _key(self, index: str | int) -> str:
-        if isinstance(index, str):
-            return index
-        return str(operator.index(index) + self._end() * bool(index < 0))
-
-    def _end(self) -> int:
-        return max(map(int, self), default=-1) + 1
+from dsv3.stages import Layers, Stage
 
 
 class Decoder(nn.Module):
@@ -99,10 +68,8 @@ class DeepseekV3(nn.Module):
         if config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
         self.seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-        for name, module in self.named_modules():
-            vars(module)["first_name"] = (
-                name  # Its weights go by this, even inside a later wrapper.
-            )
+        for name, module in self.named_modules():  # Weights keep these names in a later wrapper.
+            vars(module)["first_name"] = name
         roles = roles_of(self)
         for name, tensor in (*self.named_parameters(), *self.named_buffers()):
             init_weights(name, tensor, self.seed, config.initial_std(name), init=roles[name].init)

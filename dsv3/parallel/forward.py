@@ -13,7 +13,7 @@ from dsv3.errors import UsageError
 from dsv3.inputs.given import Given
 from dsv3.inputs.selection import Selection
 from dsv3.model.attention import Core
-from dsv3.model.context import Context, RunStage
+from dsv3.model.context import Context
 from dsv3.model.rope import Rotary, rotary_at
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.collectives import Split
@@ -22,6 +22,7 @@ from dsv3.parallel.pipeline.schedules import relay
 from dsv3.parallel.selection import ShardedSelection
 from dsv3.parallel.state import Parallel, compute_dtype
 from dsv3.parallel.tensor.vocabulary import whole_vocabulary
+from dsv3.stages import RunStage
 from dsv3.torch_private import call_eagerly, forward_hooks, tree_leaves
 
 

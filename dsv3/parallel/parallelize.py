@@ -5,12 +5,12 @@ from collections.abc import Container
 import torch
 import torch.distributed as dist
 
+from dsv3.auxiliary_loss import loss_names
 from dsv3.errors import UsageError
 from dsv3.fp8.linears import holds_fp8
 from dsv3.fp8.weights import note_corners
 from dsv3.lora.attach import first_std, lora_of
 from dsv3.lora.modules import Adapted, is_factor
-from dsv3.model.context import loss_names
 from dsv3.model.init import init_weights
 from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3

@@ -9,10 +9,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from dsv3.errors import UsageError
-from dsv3.model.context import Stage
 from dsv3.model.roles import Role
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.mesh import Axis, Mesh
+from dsv3.stages import Stage
 from dsv3.torch_private import uncompiled
 
 EMBEDDING = "model.embed_tokens.weight"

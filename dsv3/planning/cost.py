@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dsv3.model.context import Stage
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.state import compute_dtype
 from dsv3.planning.collectives import collective_of
@@ -21,6 +20,7 @@ from dsv3.planning.memory_tracker import MemoryTracker, Span, in_turn
 from dsv3.planning.products import Product, attention_flops, products_of
 from dsv3.planning.schedules import defers_weights, idle_seconds
 from dsv3.planning.values import tensors_in
+from dsv3.stages import Stage
 from dsv3.torch_private import op_name
 from dsv3_kernels.chunks import pair_bytes
 from dsv3_kernels.twins.alike import repeats

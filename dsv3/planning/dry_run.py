@@ -15,7 +15,6 @@ from dsv3.backends import AUTO_ON_GPU
 from dsv3.checkpoint.hf.fp8_models import build_with, usual_types
 from dsv3.config import Config
 from dsv3.config.lora import Lora
-from dsv3.model.context import Stage
 from dsv3.model.moe import MoE
 from dsv3.model.router import Routing
 from dsv3.model.transformer import DeepseekV3
@@ -26,6 +25,7 @@ from dsv3.parallel.layout import Layout
 from dsv3.parallel.pipeline.schedules import SPLIT_BACKWARD
 from dsv3.planning.fake_world import MetaMode, fake_world
 from dsv3.planning.routing import Routes, skewed_counts
+from dsv3.stages import Stage
 from dsv3.training.objective import Objective
 from dsv3.training.trainer import Trainer
 

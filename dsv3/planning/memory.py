@@ -18,7 +18,6 @@ from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.files import brief
 from dsv3.generation.cache import cache_elements
-from dsv3.model.context import Stage
 from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
 from dsv3.optim.adamw import MOMENTS
@@ -30,6 +29,7 @@ from dsv3.planning.memory_tracker import ACTIVATIONS, TEMPORARY, MemoryTracker, 
 from dsv3.planning.routing import choices
 from dsv3.planning.schedules import actions
 from dsv3.planning.values import tensors_in
+from dsv3.stages import Stage
 from dsv3.torch_private import local
 
 STATIC = "parameters", "gradients", "master_weights", "optimizer_state"

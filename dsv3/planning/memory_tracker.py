@@ -12,13 +12,13 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from dsv3.model.context import Stage
 from dsv3.model.moe import Experts, MoE
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.state import parallel_of
 from dsv3.planning.sites import Sites
 from dsv3.planning.values import tensors_in
 from dsv3.planning.watcher import Watcher
+from dsv3.stages import Stage
 from dsv3.torch_private import op_name, running_node_number
 from dsv3_kernels.chunks import scratch_bytes
 

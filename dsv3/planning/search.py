@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from dsv3.config import Config
 from dsv3.errors import UsageError
-from dsv3.model.context import Stage
 from dsv3.model.roles import roles_of
 from dsv3.parallel.layout import RECOMPUTE, SCHEDULES, Layout
 from dsv3.parallel.pipeline.stages import plan_stages
@@ -17,6 +16,7 @@ from dsv3.planning.cost import Profile, static_bytes
 from dsv3.planning.dry_run import Job
 from dsv3.planning.gpus import Gpu
 from dsv3.planning.memory import estimate, meta_model
+from dsv3.stages import Stage
 
 TOKENS = 4096  # In a rank's micro-batch, these keep a GPU busy: more only cost memory.
 

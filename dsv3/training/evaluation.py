@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dsv3.model.context import Stage
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.pipeline.schedules import relay
 from dsv3.parallel.state import parallel_of
+from dsv3.stages import Stage
 from dsv3.training.objective import Objective, Terms
 from dsv3.training.rows import Rows
 

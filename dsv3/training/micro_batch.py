@@ -11,7 +11,6 @@ from dsv3.errors import UsageError
 from dsv3.inputs.mask import Mask
 from dsv3.inputs.selection import Selection
 from dsv3.model.attention import Core
-from dsv3.model.context import RunStage, Stage
 from dsv3.model.router import Routing, balance_loss, count_choices
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.collectives import AllReduce, Split
@@ -26,6 +25,7 @@ from dsv3.parallel.forward import (
 )
 from dsv3.parallel.routing_record import stacked
 from dsv3.parallel.tensor.vocabulary import cross_entropy
+from dsv3.stages import RunStage, Stage
 from dsv3.training.indexer_loss import IndexerLoss
 from dsv3.training.rows import Depth
 

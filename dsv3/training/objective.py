@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsv3.auxiliary_loss import AuxiliaryLoss, loss_names
 from dsv3.errors import UsageError
-from dsv3.model.context import AuxiliaryLoss, Stage, loss_names
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.collectives import AllReduce
 from dsv3.parallel.forward import (
@@ -28,6 +28,7 @@ from dsv3.parallel.forward import (
 )
 from dsv3.parallel.routing_record import gathered, record_of
 from dsv3.parallel.state import Parallel
+from dsv3.stages import Stage
 from dsv3.torch_private import uncompiled
 from dsv3.training.micro_batch import MicroBatch
 from dsv3.training.rows import Rows

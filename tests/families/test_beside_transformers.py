@@ -59,7 +59,8 @@ def test_logits_and_every_gradient_match(saved, family, backend, upstream):
     backward(expected, upstream)
     backward(logits, upstream)
     gradients = {n: p.grad.cpu() for n, p in ours.named_parameters() if ".indexer." not in n}
-    assert gradients.keys() == (wanted := gradients_of(theirs)).keys()
+    wanted = gradients_of(theirs)
+    assert gradients.keys() == wanted.keys()
     for name, gradient in gradients.items():
         error = (gradient - wanted[name]).abs().max()
         assert error < 1e-4 * wanted[name].abs().max(), name

@@ -63,7 +63,9 @@ def test_a_v32_layers_memory_grows_with_the_length_and_not_its_square(capsys):
     one = "--set num_hidden_layers=1 --set first_k_dense_replace=0 --set num_nextn_predict_layers=0"
     sizes = []
     for length in 16_384, 131_072:
-        flags = f"--model deepseek-v3.2 {one} --set vocab_size=256 --batch-size 1 --seq-len {length}"
+        flags = (
+            f"--model deepseek-v3.2 {one} --set vocab_size=256 --batch-size 1 --seq-len {length}"
+        )
         stage = command(f"memory {flags}", capsys)["stages"][0]
         sizes.append(stage["peak_bytes"] - stage["static_bytes"])
     print(f"Beside the static memory: {sizes[0] / 2**30:.1f} and {sizes[1] / 2**30:.1f} GiB")

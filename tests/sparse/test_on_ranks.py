@@ -51,7 +51,9 @@ def faults(case):
         model = awkward_model(backend, Layout(**case), **fields)
         return Trainer(model, lr=LR, micro_batch_size=1, dtype=dtype, **options)
 
-    batches = torch.randint(53, (2, 4 if dtype == torch.float32 else 16, 17), generator=torch.Generator().manual_seed(1))
+    batches = torch.randint(
+        53, (2, 4 if dtype == torch.float32 else 16, 17), generator=torch.Generator().manual_seed(1)
+    )
     reference = record(awkward_model("eager", **fields), list(batches), **options)
     checks = compare(sharded(), reference)
     assert any(check.name.startswith("indexer_loss") for check in checks)

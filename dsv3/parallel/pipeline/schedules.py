@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
-from dsv3.model.context import Stage
 from dsv3.parallel.state import Parallel
+from dsv3.stages import Stage
 from dsv3.torch_private import pipeline_stage
 
 SCHEDULES: dict[str, Any] = {

@@ -5,10 +5,10 @@ from functools import cache
 from itertools import accumulate, pairwise
 
 from dsv3.lora.modules import is_factor
-from dsv3.model.context import Stage
 from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.layout import Layout, stage_starts
+from dsv3.stages import Stage
 
 
 def plan_stages(model: DeepseekV3, layout: Layout) -> list[Stage]:
