@@ -1,7 +1,9 @@
 import copy
+import inspect
 import io
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -160,6 +162,11 @@ def test_the_model_survives_copying_and_pickling():
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert torch.equal(loaded(batch), model(batch))
     assert torch.equal(copy.deepcopy(model)(batch), model(batch))
+
+
+def test_the_model_is_no_longer_than_deepseeks_own():
+    files = Path(inspect.getfile(DeepseekV3)).parent.glob("*.py")
+    assert sum(len(file.read_text().splitlines()) for file in files) <= 808
 
 
 def test_eager_in_float64_is_an_oracle_for_gradients():
