@@ -155,7 +155,7 @@ class Batch:
         self.routed = self.lengths.new_zeros(*shape[1:3], *each) if record else None
 
     def _rotary_at(self, places: Tensor | tuple[None, slice]) -> Rotary:
-        return self.rotary._make(table[places] for table in self.rotary)
+        return type(self.rotary)(*(table[places] for table in self.rotary))
 
     def prefill(self, chunk: Chunk) -> None:
         rows, start, stop = chunk

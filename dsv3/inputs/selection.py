@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 
 class Attended(NamedTuple):
-    """What the indexer's loss needs of a layer. Only `index` has a gradient."""
+    """What the indexer's loss needs of a layer. Only `indexed` has a gradient."""
 
     q: Tensor  # [B, S, H, C+R]: absorbed.
     latents: Tensor  # [B, T, C+R]
     scale: float
-    index: "Index | None"  # With the keys of all T positions. None in a layer that shares.
+    indexed: "Index | None"  # With the keys of all T positions. None in a layer that shares.
 
 
 class Selection(Mask):

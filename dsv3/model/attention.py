@@ -60,7 +60,8 @@ class Attention(nn.Module):
         latent = self.fan_out(self.kv_a_layernorm(latent))  # (1)
         k_rope = self.rotate(self.fan_out(k_rope).unsqueeze(2), rotary).squeeze(2)  # (3)
         if self.indexer is not None:  # V3.2's sparse attention.
-            core = partial(core or Selection(), index=self.indexer(x, q_latent, rotary))
+            select: Callable[..., Tensor] = core or Selection()
+            core = partial(select, index=self.indexer(x, q_latent, rotary))
         heads = (core or self.core)(self, q, latent, k_rope)  # (10)
         return self.o_proj(heads.flatten(2))  # (11)
 

@@ -75,7 +75,8 @@ class IndexerLoss:
         parts, unused = (queries, slice(None), queries), indices < 0
         learns = self.gradients is not None
         leaves = [x[:, at].requires_grad_(learns) for x, at in zip(self.index, parts, strict=True)]
-        scores = self.backend.index_scores(*leaves, indices)
+        q, k, weights = leaves
+        scores = self.backend.index_scores(q, k, weights, indices)
         log_q = scores.masked_fill(unused, -torch.inf).log_softmax(-1).masked_fill(unused, 0)
         p = mass / mass.sum(-1, keepdim=True)
         loss = ((p.xlogy(p) - p * log_q).sum(-1) * shares).sum()

@@ -111,11 +111,14 @@ def _forward(probe: Probe, limits: Limits) -> list[Check]:
     ranks = probe.parallel.mesh.from_all((probe.output_errors, probe.flips, probe.key_flips))
     checks = []
     for name in probe.step.outputs:
-        error = worst([errors[name] for errors, *_ in ranks if name in errors])
+        error = worst([errors[name] for errors, _, _ in ranks if name in errors])
         fault = "the forward pass goes wrong here, or just before"
         checks.append(Check("output", name, error, limits.tensor, fault * (error > limits.tensor)))
-    for at, what in enumerate(["experts", "keys"] if probe.step.chosen else ["experts"], 1):
-        counts = [count for found in ranks for count in found[at].values()]
+    choices = {"experts": [flips for _, flips, _ in ranks]}
+    if probe.step.chosen:
+        choices["keys"] = [flips for _, _, flips in ranks]
+    for what, by_rank in choices.items():
+        counts = [count for flips in by_rank for count in flips.values()]
         flipped = sum(n for n, _ in counts) / (sum(total for _, total in counts) or 1)
         checks.append(Check("routing", f"choice of {what}", flipped, limits.flips))
     return checks
