@@ -121,7 +121,7 @@ STYLES = {
         "writes no end token",
     ),
     "arguments must be text": (
-        template("{{ m.content }}{{ 'f' + m.tool_calls[0].function.arguments }}"),
+        template("{% set f = m.tool_calls[0].function %}{{ m.content }}{{ f.name + f.arguments }}"),
         {"messages": CALLS},
         ['<user>Q<assistant>«f{"x": 1}</s>»'],
         None,
