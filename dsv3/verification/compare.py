@@ -114,7 +114,7 @@ def _forward(probe: Probe, limits: Limits) -> list[Check]:
         error = worst([errors[name] for errors, _, _ in ranks if name in errors])
         fault = "the forward pass goes wrong here, or just before"
         checks.append(Check("output", name, error, limits.tensor, fault * (error > limits.tensor)))
-    choices = {"experts": [flips for _, flips, _ in ranks]}
+    choices: dict[str, list[dict]] = {"experts": [flips for _, flips, _ in ranks]}
     if probe.step.chosen:
         choices["keys"] = [flips for _, _, flips in ranks]
     for what, by_rank in choices.items():
