@@ -107,8 +107,8 @@ def test_layouts_counts_the_released_flops_and_traffic(layout):
 
 @pytest.mark.parametrize("layout", RELEASED["memory"])
 def test_memory_estimates_the_released_sizes(layout):
-    """The balance loss is over the scored rows now, and counting them takes three more integers."""
-    counts = {"static_bytes": 0, "activation_bytes": 24, "peak_bytes": 24}
+    """Beyond the release: three integers that count scored rows, and a copy of the scalar loss."""
+    counts = {"static_bytes": 0, "activation_bytes": 28, "peak_bytes": 32}
     released = RELEASED["memory"][layout]
     assert memory_figures(layout) == {k: [n + counts[k] for n in released[k]] for k in released}
 

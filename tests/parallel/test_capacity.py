@@ -97,7 +97,7 @@ def test_a_step_too_large_is_refused_before_the_model_is_made(
 
 @pytest.mark.parametrize("allocate", [lambda: torch.empty(2**60), lambda: np.empty(2**58)])
 def test_an_allocators_failure_is_one_message(system, monkeypatch, capsys, allocate):
-    monkeypatch.setattr(Trainer, "forward_backward", lambda *_: allocate())
+    monkeypatch.setattr(Trainer, "forward_backward", lambda *_, **__: allocate())
     assert main(["train", "--device=cpu"]) == 2
     (message,) = capsys.readouterr().err.splitlines()
     assert "out of memory" in message and "--micro-batch-size" in message
