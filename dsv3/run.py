@@ -1,4 +1,4 @@
-"""The entry point for torchrun: `torchrun ... -m dsv3.run [train|eval|verify|generate] ...`."""
+"""The entry point for torchrun: `torchrun -m dsv3.run [train|eval|verify|generate|dump] ...`."""
 
 import sys
 

@@ -15,11 +15,13 @@ from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import _register_namedtuple
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 # The functional collectives return at once, are waited for by tensor, and can be compiled.
 functional_collectives = torch.ops._c10d_functional
+register_namedtuple = _register_namedtuple
 assert_on_device = torch._assert_async
 foreach_copy = torch._foreach_copy_
 foreach_mul = torch._foreach_mul_

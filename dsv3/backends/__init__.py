@@ -5,20 +5,62 @@ from importlib.util import find_spec
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dsv3.backends.eager import Backend
 from dsv3.backends.fast import TorchBackend
+from dsv3.backends.own import checked
 from dsv3.config import Config
 from dsv3.errors import UsageError
+from dsv3.files import brief
+from dsv3.importing import imported
 
 NAMES = ("auto", "eager", "torch", "triton")
 AUTO_ON_GPU = "triton with cuDNN"  # What `auto` picks there. The planner asks for it without a GPU.
+BackendChoice = str | Backend | type[Backend]  # A string is one of NAMES, or module:Class.
 
 
-def get_backend(name: str) -> Backend:
+def get_backend(choice: BackendChoice) -> Backend:
+    if isinstance(choice, str) and ":" not in choice:
+        return _built_in(choice)
+    found = imported(choice) if isinstance(choice, str) else choice
+    if isinstance(found, type) and issubclass(found, Backend):
+        try:
+            found = found()
+        except TypeError as error:
+            raise UsageError(f"{brief(choice)} can't be made: {error}. Give an instance.") from None
+    if not isinstance(found, Backend | Auto):
+        raise UsageError(
+            f"{brief(choice)} is not a backend. Subclass dsv3.Backend, dsv3.TorchBackend or "
+            "dsv3.TritonBackend, and override an operation, as in "
+            "grouped_mm = staticmethod(function)."
+        )
+    return checked(found) if isinstance(found, Backend) else cast(Backend, found)
+
+
+def hand_out(model: nn.Module, choice: BackendChoice) -> Backend:
+    """Give every module of the model this backend."""
+    if hasattr(model, "parallel"):
+        raise UsageError(
+            "A parallelized model keeps its backend. Set it before parallelize, or give backend= "
+            "to DeepseekV3 or load_pretrained."
+        )
+    backend, (_, *modules) = get_backend(choice), model.modules()
+    held = {module: vars(module).get("backend") for module in modules}
+    # All are made before any is set, since FP8 may refuse.
+    new = {
+        m: old.replaced_by(backend) for m, old in held.items() if isinstance(old, Backend | Auto)
+    }
+    for module, own in new.items():
+        vars(module)["backend"] = own
+    return backend
+
+
+def _built_in(name: str) -> Backend:
     if name not in (*NAMES, AUTO_ON_GPU):
-        raise UsageError(f"There is no backend {name!r}; use one of {', '.join(NAMES)}.")
+        raise UsageError(
+            f"There is no backend {name!r}; use one of {', '.join(NAMES)}, or module:Class."
+        )
     if name == "eager":
         return Backend()
     if name == "auto":
@@ -50,7 +92,8 @@ def attention_kernel(
 
 def require_device(name: str, device: torch.device) -> None:
     """Refuse the triton backend on a GPU where its kernels don't run."""
-    if name == "triton" and device.type == "cuda" and not get_backend(name).supports(device):
+    backend = get_backend(name)  # A user's is imported and checked, on any device.
+    if name != "auto" and device.type == "cuda" and not backend.supports(device):
         from dsv3_kernels.target import INTERPRETED, refusal
 
         if not INTERPRETED:
@@ -69,6 +112,12 @@ class Auto:
 
     def on(self, device: torch.device) -> Backend:
         return self.kernels if self.kernels.supports(device) else self.plain
+
+    def overrides(self, *operations: str) -> bool:
+        return False
+
+    def replaced_by(self, backend: Backend) -> Backend:
+        return backend
 
     def __getattr__(self, operation: str) -> Callable[..., Any]:
         if operation.startswith("_") or not hasattr(Backend, operation):

@@ -1,7 +1,7 @@
 """The reference: each operation as the paper states it. The others are checked against it."""
 
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -15,12 +15,23 @@ from dsv3_kernels.twins.pointwise import widen
 
 # Rows up to this length don't repay cuDNN's plan for each new length.
 SHORT = 2048
+# What a user's subclass may override. All else in a backend is private.
+OPERATIONS = (
+    *("grouped_mm", "route", "attention", "index_topk", "sparse_attention"),
+    *("experts", "linear", "rms_norm", "swiglu"),
+)
 
 
 class Backend:
-    """The `eager` backend, and the base that the faster ones override."""
+    """The `eager` backend, and the base of all others.
+
+    Subclass it, `TorchBackend` or `TritonBackend`, and override any of `OPERATIONS`. The model then
+    leaves every shortcut that would pass over your operation.
+    """
 
     name = "eager"
+    built_in: ClassVar[type["Backend"]]  # The class of ours that a user's derives from.
+    grouped_mm = staticmethod(twins.grouped_mm)
     # Moving rows between ranks is bookkeeping, not mathematics; see `dsv3_kernels.twins`.
     sort = staticmethod(twins.sort)
     gather = staticmethod(twins.gather)
@@ -31,6 +42,21 @@ class Backend:
     sparse_attention = staticmethod(twins.sparse_attention)
     attention_mass = staticmethod(twins.attention_mass)
     fp8: Any = twins.fp8  # What `Fp8Backend` quantises and multiplies with.
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("dsv3."):
+            cls.built_in = cls
+
+    def overrides(self, *operations: str) -> bool:
+        """Whether the user has replaced any of these, in a subclass or on this instance."""
+        for name in operations:
+            if name in vars(self) or getattr(type(self), name) is not getattr(self.built_in, name):
+                return True
+        return False
+
+    def replaced_by(self, backend: "Backend") -> "Backend":
+        """What a module that has this backend gets when the model's becomes `backend`."""
+        return backend
 
     def on(self, device: torch.device) -> "Backend":
         """The backend that does the work for tensors on `device`."""
@@ -67,7 +93,7 @@ class Backend:
 
         The model then makes that copy itself, where selective recomputation can drop it.
         """
-        return True
+        return not self.overrides("attention")
 
     def masks_documents(self, q: Tensor) -> bool:
         """Whether q, given `first_keys`, goes to a kernel that takes the rotary key apart."""
@@ -79,10 +105,11 @@ class Backend:
         k: Tensor,
         k_rope: Tensor,
         v: Tensor,
-        scale: float,
+        scale: float | None = None,
         first_keys: Tensor | None = None,
     ) -> Tensor:
         """Causal attention, equation (10), with the arguments of `dsv3_kernels.attention`."""
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
         return self.attend(q, whole_keys(k, k_rope), v, scale, first_keys)
 
     def max_logits(
@@ -107,7 +134,7 @@ class Backend:
         else:
             mask = None if q.shape[1] == k.shape[1] else lower_right_mask(q.shape[1], k.shape[1])
         q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-        brief = q.shape[2] <= SHORT and not torch.is_grad_enabled()
+        brief = not (torch.is_grad_enabled() or recording()) and q.shape[2] <= SHORT
         with without_cudnn(q) if brief else nullcontext():
             out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
         return out.transpose(1, 2)[..., :width]
@@ -129,12 +156,12 @@ class Backend:
         bias: Tensor | None,
         *,
         top_k: int,
-        n_group: int,
-        topk_group: int,
-        group_score: str,
-        scoring: str,
-        normalize: bool,
-        scale: float,
+        n_group: int = 1,
+        topk_group: int = 1,
+        scoring: str = "sigmoid",
+        normalize: bool = True,
+        scale: float = 1.0,
+        group_score: str = "top2",
     ) -> tuple[Tensor, Tensor]:
         """Each token's weights and experts, both [T, K]."""
         scores = logits.sigmoid() if scoring == "sigmoid" else logits.softmax(-1)  # (15)
@@ -150,11 +177,8 @@ class Backend:
         return scale * weights, experts
 
     def grouped(self, x: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:
-        """Each expert's rows of x [M, in] times its own of `stack` [E, out, in].
-
-        `offsets` holds each expert's end row. The result's later rows may hold anything.
-        """
-        return twins.grouped_mm(x, stack, offsets)
+        """`grouped_mm`, where the rows past the last offset may hold anything."""
+        return self.grouped_mm(x, stack, offsets)
 
     def experts(
         self,
@@ -167,6 +191,8 @@ class Backend:
         pairs: int | None = None,  # how many of `experts` are not -1, where any is
     ) -> Tensor:
         """The routed sum of (12): [T, D]."""
+        if self.overrides("grouped_mm", "linear"):  # On any backend, `linear` is not for these.
+            return self._unfused_experts(x, weights, experts, gate, up, down, pairs)
         out = torch.zeros_like(widen(x))
         for expert, (w_gate, w_up, w_down) in enumerate(zip(gate, up, down, strict=True)):
             token, slot = torch.where(experts == expert)
@@ -177,6 +203,25 @@ class Backend:
                 y = self.linear(self.swiglu(self.linear(u, w_gate), self.linear(u, w_up)), w_down)
                 out.index_add_(0, token, weights[token, slot, None] * y)
         return out.type_as(x)
+
+    def _unfused_experts(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        experts: Tensor,
+        gate: Tensor,
+        up: Tensor,
+        down: Tensor,
+        pairs: int | None,
+    ) -> Tensor:
+        """The same as three grouped products, over the tokens sorted by expert."""
+        order = self.sort(experts, gate.shape[0])
+        rows = self.gather(x, order, pairs)
+        hidden = self.swiglu(*[self.grouped(rows, w, order.offsets) for w in (gate, up)])
+        return self.combine(self.grouped(hidden, down, order.offsets), order, weights)
+
+
+Backend.built_in = Backend
 
 
 def whole_keys(k: Tensor, k_rope: Tensor) -> Tensor:

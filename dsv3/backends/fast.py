@@ -31,6 +31,8 @@ STEP = 8  # For oneDNN, each expert's rows are rounded up to a multiple of this.
 
 
 class TorchBackend(Backend):
+    """The `torch` backend. See `Backend` for how to override an operation."""
+
     name = "torch"
     route = staticmethod(twins.route)
 
@@ -95,11 +97,17 @@ class TorchBackend(Backend):
             return super().attend(q, k, v, scale, first_keys)
         return cpu_attention(q, k, v, scale, first_keys)
 
+    def grouped_mm(self, x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
+        live = torch.arange(x.shape[0], device=x.device)[:, None] < offsets[-1]
+        return self._grouped(x.where(live, 0), w, offsets.contiguous()).where(live, 0)
+
     def grouped(self, x: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:
         if autocasting(x):
             dtype = torch.get_autocast_dtype(x.device.type)
             with _without_autocast(x):
                 return self.grouped(x.to(dtype), stack.to(dtype), offsets)
+        if self.overrides("grouped_mm"):
+            return self.grouped_mm(x, stack, offsets)
         return self._grouped(x, stack, offsets)
 
     def _grouped(self, x: Tensor, stack: Tensor, offsets: Tensor) -> Tensor:
@@ -122,6 +130,8 @@ class TorchBackend(Backend):
             low, gate, up, down = (t.to(dtype) for t in (x, gate, up, down))
             with _without_autocast(x):
                 return self.experts(low, weights, experts, gate, up, down, pairs).type_as(x)
+        if self.overrides("grouped_mm", "swiglu"):
+            return self._unfused_experts(x, weights, experts, gate, up, down, pairs)
         return self._experts(x, weights, experts, gate, up, down, pairs)
 
     def _experts(
@@ -135,10 +145,7 @@ class TorchBackend(Backend):
         pairs: int | None,
     ) -> Tensor:
         if recording():
-            order = self.sort(experts, gate.shape[0])
-            rows = self.gather(x, order, pairs)
-            hidden = self.swiglu(*[grouped_mm(rows, w.mT, order.offsets) for w in (gate, up)])
-            return self.combine(grouped_mm(hidden, down.mT, order.offsets), order, weights)
+            return self._unfused_experts(x, weights, experts, gate, up, down, pairs)
         generating = pairs is None and has_values(x) and not torch.is_grad_enabled()
         if generating and 0 < experts.numel() <= FEW_PAIRS:
             return _pair_by_pair(x, weights, experts, gate, up, down)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from dsv3.backends.eager import SHORT, whole_keys
+from dsv3.backends.eager import SHORT
 from dsv3.backends.fast import TorchBackend, autocasting
 from dsv3.backends.gradients import float_linear, linear_grads
 from dsv3.backends.main_grad import sink_of
@@ -19,7 +19,10 @@ from dsv3_kernels.routing import route_grad_op
 
 
 class TritonBackend(TorchBackend):
+    """The `triton` backend. See `Backend` for how to override an operation."""
+
     name = "triton"
+    grouped_mm = staticmethod(ops.grouped_mm)
     route = staticmethod(ops.route)
     sort = staticmethod(ops.sort)
     gather = staticmethod(ops.gather)
@@ -49,7 +52,7 @@ class TritonBackend(TorchBackend):
         k: Tensor,
         k_rope: Tensor,
         v: Tensor,
-        scale: float,
+        scale: float | None = None,
         first_keys: Tensor | None = None,
     ) -> Tensor:
         return ops.attention(q, k, k_rope, v, scale, first_keys)
@@ -61,7 +64,7 @@ class TritonBackend(TorchBackend):
 
     def gate(self, x: Tensor, weight: Tensor, bias: Tensor | None, **rule: Any) -> tuple:
         learning = torch.is_grad_enabled() and not (torch.compiler.is_compiling() or recording())
-        if learning and x.dtype == weight.dtype and not autocasting(x):
+        if learning and x.dtype == weight.dtype and not (autocasting(x) or self.overrides("route")):
             return _Gate.apply(x, weight, bias, rule, sink_of(weight))
         return super().gate(x, weight, bias, **rule)
 
@@ -103,12 +106,12 @@ class TritonWithCudnn(TritonBackend):
         k: Tensor,
         k_rope: Tensor,
         v: Tensor,
-        scale: float,
+        scale: float | None = None,
         first_keys: Tensor | None = None,
     ) -> Tensor:
         joined = not k_rope.shape[-1] and self.joins_keys(q, k.shape[1], v.shape[-1])
         if joined or q.dtype == torch.float32:
-            return self.attend(q, whole_keys(k, k_rope), v, scale, first_keys)
+            return TorchBackend.attention(self, q, k, k_rope, v, scale, first_keys)
         return super().attention(q, k, k_rope, v, scale, first_keys)
 
 

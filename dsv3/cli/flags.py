@@ -1,6 +1,7 @@
 """The flags that mean the same in every command that takes them."""
 
 import math
+import os
 import re
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
@@ -48,6 +49,19 @@ def layer_indices(text: str) -> list[int]:
     return sorted(found)
 
 
+class _Backends(tuple[str, ...]):
+    """The built-in names, among which argparse also finds any module:Class."""
+
+    def __contains__(self, name: object) -> bool:
+        return ":" in str(name) or super().__contains__(name)
+
+
+def interpret_on_cpu(device: str, *names: str) -> None:
+    """Lets Triton run on a CPU, for our backend or a user's code. It reads this on first import."""
+    if device == "cpu" and any(name == "triton" or ":" in name for name in names):
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
 def add_model_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
@@ -59,10 +73,12 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="override a config field")
     add(
         "--backend",
-        choices=("auto", "eager", "torch", "triton"),
+        choices=_Backends(("auto", "eager", "torch", "triton")),
         default="auto",
+        metavar="{auto,eager,torch,triton,MODULE:CLASS}",
         help="eager is the reference, torch is fast PyTorch, and triton is our kernels; auto, the"
-        " default, takes triton on a GPU that it supports, and otherwise torch",
+        " default, takes triton on a GPU that it supports, and otherwise torch; MODULE:CLASS is"
+        " your subclass of dsv3.Backend",
     )
     add("--device", choices=("cpu", "cuda"), help="default: cuda where there is a GPU")
     add("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16 on cuda, else float32")

@@ -15,7 +15,9 @@ from dsv3.config import parse_setting
 from dsv3.errors import UsageError, suggestion
 from dsv3.files import brief, file_error, line_of, parse_toml, read_text
 
-RANK_COMMANDS = {name: f"dsv3.cli.{name}" for name in ("train", "eval", "verify", "generate")}
+RANK_COMMANDS = {
+    name: f"dsv3.cli.{name}" for name in ("train", "eval", "verify", "generate", "dump")
+}
 MAX_OPTION_CHARACTERS = 2**20
 _PATHS_OR_NAMES = "model", "tokenizer", "folder", "source", "adapter"  # They take a hub name too.
 _ROPE_TYPE = "type", "rope_type"

@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dsv3.cli.flags import configured, layout_from, lora_from
+from dsv3.cli.flags import configured, interpret_on_cpu, layout_from, lora_from
 from dsv3.cli.output import say, speaks
 from dsv3.config import Config
 from dsv3.config.lora import Lora, as_flags
@@ -169,10 +169,11 @@ class Setup:
 
     def describe(self, model: "DeepseekV3", seq_len: int = 1) -> str:
         from dsv3.backends import attention_kernel
+        from dsv3.backends.own import label
 
         picked, usual = model.backend.on(self.device), Layout(dp=1, etp=1)
-        backend = picked.name
-        if backend == "triton" and self.device.type == "cpu":
+        backend = label(picked)
+        if picked.built_in.name == "triton" and self.device.type == "cpu":
             backend += " (interpreted)"
         elif backend == "triton":
             rows = self.config, seq_len, self.layout.cp, self.dtype, self.device
@@ -200,8 +201,7 @@ def set_up(args: Namespace) -> Setup:
     import torch
 
     kind = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if kind == "cpu" and args.backend == "triton":
-        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
+    interpret_on_cpu(kind, args.backend)
     from dsv3.backends import get_backend, require_device
     from dsv3.parallel.launch import local_device
 

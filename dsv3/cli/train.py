@@ -141,7 +141,8 @@ def run(args: Namespace) -> int:
         with Signals() as signals:
             for line in _opening(job, args, setup):
                 say(line, aside=args.json)
-            return _finish(job, args, signals, model.backend.on(setup.device).name)
+            picked = model.backend.on(setup.device).name
+            return _finish(job, args, signals, args.backend if ":" in args.backend else picked)
 
 
 def _model_or_run(args: Namespace) -> str:

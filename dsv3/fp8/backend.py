@@ -12,12 +12,15 @@ from torch import Tensor
 
 from dsv3.backends.eager import Backend
 from dsv3.backends.main_grad import sink_of
+from dsv3.backends.own import refuse
 from dsv3.errors import UsageError
 from dsv3.torch_private import writes_to
 from dsv3_kernels.fp8 import layers
 from dsv3_kernels.fp8.formats import Pair
 from dsv3_kernels.fp8.layers import Weight
 from dsv3_kernels.registration import recording
+
+FUSED = "linear", "grouped_mm", "experts", "swiglu"  # What FP8 does with kernels of its own.
 
 
 class Fp8Backend(Backend):
@@ -28,9 +31,16 @@ class Fp8Backend(Backend):
     """
 
     def __init__(self, plain: Backend) -> None:
+        _refuse_overrides(plain)
         self.plain, self.name = plain, plain.name
         self.copies: list[tuple[Tensor, ...]] = []  # Of the module's weights, during a step.
         self.sources: list[Tensor] = []  # What they were made from.
+
+    def overrides(self, *operations: str) -> bool:
+        return self.plain.overrides(*operations)
+
+    def replaced_by(self, backend: Backend) -> Backend:
+        return Fp8Backend(backend)
 
     def on(self, device: torch.device) -> Backend:
         return self.plain.on(device)
@@ -98,7 +108,8 @@ class Fp8Backend(Backend):
         return y.view(gate.shape)
 
     def _fuses(self, x: Tensor) -> bool:
-        return self.on(x.device).name == "triton" and _may_note()
+        kernels = self.on(x.device).built_in.name == "triton"
+        return kernels and _may_note() and not self.overrides("rms_norm")
 
     def _with_rows(self, y: Tensor) -> Tensor:
         if _may_note():
@@ -122,8 +133,13 @@ def _in_graph() -> bool:
     return torch.compiler.is_compiling() or recording()
 
 
+def _refuse_overrides(backend: Backend) -> None:
+    refuse(backend, FUSED, "FP8 has kernels of its own, and", "Go without FP8, or without that.")
+
+
 def require_fp8(backend: Backend, device: torch.device) -> None:
-    if device.type == "cuda" and backend.on(device).name == "triton":
+    _refuse_overrides(backend)
+    if device.type == "cuda" and backend.on(device).built_in.name == "triton":
         major, minor = torch.cuda.get_device_capability(device)
         if (major, minor) < (8, 9):
             raise UsageError(

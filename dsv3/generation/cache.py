@@ -79,6 +79,8 @@ def absorbed_core(
     """
     entries = torch.cat([latent, k_rope], -1).type_as(cache)
     cache.scatter_(1, positions[..., None].expand_as(entries), entries)
+    if attention.backend.overrides("attention", "linear"):
+        return _through_the_backend(cache[:, :reach], positions, attention, q)
     own_keys = type(attention).up_project is not Attention.up_project
     if own_keys or is_customised(attention.kv_b_proj, Linear, HeldLinear, LoraLinear):
         return _through_the_module(cache[:, :reach], positions, attention, q)
@@ -95,6 +97,24 @@ def absorbed_core(
     )
     heads = by_head(mixed, to_values.mT)
     return heads + by_head(mixed @ a.T, b_values.mT) if isinstance(linear, LoraLinear) else heads
+
+
+def _through_the_backend(
+    cache: Tensor, positions: Tensor, attention: Attention, q: Tensor
+) -> Tensor:
+    """For a user's kernels, each step makes the keys again.
+
+    `attention` takes its queries to be the last positions, so shorter rows are moved to the right.
+    """
+    config, length = attention.config, cache.shape[1]
+    spare = (length - 1 - positions[:, -1:]).clamp(min=0)  # [B, 1]
+    first_keys = spare.expand_as(positions).int().contiguous() if spare.any() else None
+    places = (torch.arange(length, device=q.device) - spare).clamp(min=0)
+    cache = cache.take_along_dim(places[..., None], 1).type_as(q)
+    latent, k_rope = cache.split([config.kv_lora_rank, config.qk_rope_head_dim], -1)
+    k, v = attention.up_project(latent, None)
+    with without_cudnn(q):
+        return attention.backend.attention(q, k, k_rope, v, attention.scale, first_keys)
 
 
 def _through_the_module(

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dsv3.backends.own import overridden
 from dsv3.errors import NotFiniteError
 from dsv3.generation.batch import CHUNK, GREEDY, Batch, Chunk, chunks
 from dsv3.generation.sampling import Sampling
@@ -115,7 +116,8 @@ def can_capture(model: DeepseekV3) -> bool:
     device = next(model.parameters()).device
     alone = device.type == "cuda" and not parallel_of(model).distributed
     plain = not is_customised(model, DeepseekV3)  # A replay would skip a user's Python.
-    return alone and plain and model.backend.on(device).name == "triton"
+    backend = model.backend.on(device)
+    return alone and plain and backend.name == "triton" and not overridden(backend)
 
 
 def replayed(batch: Batch) -> Iterator[Tensor]:

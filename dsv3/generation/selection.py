@@ -31,7 +31,7 @@ class CachedSelection(Selection):
         return self._extended(self.latents, latents)
 
     def up_projections(self, attention: Attention, latent: Tensor) -> tuple[Tensor, Tensor]:
-        if isinstance(attention.kv_b_proj, LoraLinear):
+        if isinstance(attention.kv_b_proj, LoraLinear) or attention.backend.overrides("linear"):
             return super().up_projections(attention, latent)
         return up_projections(attention)  # Views, which cost a step nothing.
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dsv3.backends.own import refuse
 from dsv3.fp8.weights import HeldExperts, HeldLinear
 from dsv3.model.layers import Linear
 from dsv3.model.moe import Experts
@@ -68,6 +69,8 @@ class LoraExperts(Adapted, Experts):
     roles = Experts.roles | _roles(*STACKED.values(), expert=True)
 
     def forward(self, x: Tensor, weights: Tensor, experts: Tensor, pairs: int | None) -> Tensor:
+        fix = "Override grouped_mm instead, or leave experts out of LoRA's targets."
+        refuse(self.backend, ("experts",), "An adapter on the routed experts", fix)
         plain = self.backend.on(x.device)
         order = plain.sort(experts, self.down_proj.shape[0])
         rows, ends = plain.gather(x, order, pairs), order.offsets

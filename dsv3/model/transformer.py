@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsv3.backends import Backend, get_backend
+from dsv3.backends import Backend, BackendChoice, get_backend, hand_out
 from dsv3.config import Config
 from dsv3.inputs.given import checked
 from dsv3.model.block import Block, PredictionBlock
@@ -57,7 +57,7 @@ class DeepseekV3(nn.Module):
     no memory, and `parallelize` then fills in each rank's part of those same weights.
     """
 
-    def __init__(self, config: Config, backend: str = "auto", *, seed: int | None = None) -> None:
+    def __init__(self, config: Config, backend: BackendChoice = "auto", *, seed: int | None = None):
         super().__init__()
         self.config, self.backend = config, get_backend(backend)
         self.model = Decoder(config, self.backend)
@@ -73,6 +73,10 @@ class DeepseekV3(nn.Module):
         roles = roles_of(self)
         for name, tensor in (*self.named_parameters(), *self.named_buffers()):
             init_weights(name, tensor, self.seed, config.initial_std(name), init=roles[name].init)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        value = hand_out(self, value) if name == "backend" else value  # All modules follow.
+        super().__setattr__(name, value)
 
     def forward(
         self,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
+from dsv3.backends import BackendChoice
 from dsv3.config import Config
 from dsv3.config.lora import Lora
 from dsv3.fp8.backend import require_fp8
@@ -25,7 +26,7 @@ def build(
     layout: Layout | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype = torch.float32,
-    backend: str = "auto",
+    backend: BackendChoice = "auto",
     seed: int = 0,
     training: bool = False,
     fp8: Mapping[str, torch.dtype] | None = None,

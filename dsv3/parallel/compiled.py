@@ -27,7 +27,7 @@ from dsv3.torch_private import count_hooks, many_graphs
 
 def compile_blocks(model: DeepseekV3, parallel: Parallel, device: torch.device) -> None:
     backend = model.backend.on(device)
-    _refuse_what_cannot_compile(backend.name, device)
+    _refuse_what_cannot_compile(backend.built_in.name, device)
     tokens_travel = not experts_follow_tp(parallel) and parallel.mesh["ep_etp"].size > 1
     torch.compiler.allow_in_graph(attend_after_prefix)
     # The weights are arguments, so blocks of one kind share a graph.

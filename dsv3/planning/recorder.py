@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from dsv3.planning.attention_rows import noting_attention
 from dsv3.planning.collectives import collective_of
 from dsv3.planning.products import FP8_PREFIXES, Product, attention_flops, products_of
 from dsv3.planning.report import Report, describe_rank, dtype_name
@@ -58,6 +59,7 @@ class Recorder(Watcher):
     def recording(self) -> Iterator[Report]:
         with ExitStack() as stack:
             stack.enter_context(self.sites.following())
+            stack.enter_context(noting_attention(self))
             for name, module in self.model.named_modules():
                 self.weights.add(name, module)
                 stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))

@@ -35,6 +35,7 @@ class Report:
     mesh: dict[str, Row] = field(default_factory=dict)
     parameters: list[Row] = field(default_factory=list)
     linears: list[Row] = field(default_factory=list)
+    attention: list[Row] = field(default_factory=list)
     collectives: list[Row] = field(default_factory=list)
     attention_flops: int = 0  # Of the products that have no weight in them.
     optimizer_flops: int = 0  # Muon's, on this rank.
@@ -43,6 +44,7 @@ class Report:
         """The rows whose name or module is `wanted`."""
         return replace(
             self,
+            attention=[row for row in self.attention if wanted(row["name"])],
             parameters=[row for row in self.parameters if wanted(row["name"])],
             linears=[row for row in self.linears if wanted(row["name"])],
             collectives=[row for row in self.collectives if wanted(row["module"])],
@@ -64,7 +66,7 @@ class Report:
     def lines(self) -> list[str]:
         """One for each linear and collective, with all that is known of it."""
         lines = *map(_linear_line, self.linears), *map(_collective_line, self.collectives)
-        return [_one_line(line) for line in lines]
+        return [_one_line(line) for line in (*lines, *map(_attention_line, self.attention))]
 
     def csv(self) -> str:
         """The distinct GEMMs, as the matmul gets them, and how often each ran."""
@@ -100,6 +102,7 @@ class Report:
                 for name, count, row in folded(linears, "name")
             ]
             parts.append(_table([title, "×", *"MNK", *linears[0]["operands"]], rows))
+        parts.append(_attention_table(self.attention))
         rows = [
             [name or "-", count, row["op"], row["pass"], row["mesh_dim"], f"{row['bytes']:,}"]
             for name, count, row in folded(self.collectives, "module")
@@ -224,6 +227,24 @@ def _linear_line(row: Row) -> str:
 def _collective_line(row: Row) -> str:
     rest = (f"{key}={value}" for key, value in row.items() if key not in ("module", "pass", "op"))
     return " ".join([row["module"] or "-", row["pass"], row["op"], *rest])
+
+
+def _attention_operands(row: Row) -> list[str]:
+    return [
+        f"{role}={_brief(x | {'placements': {}}).strip()}" for role, x in row["operands"].items()
+    ]
+
+
+def _attention_line(row: Row) -> str:
+    return " ".join([row["name"], _section(row), f"op={row['op']}", *_attention_operands(row)])
+
+
+def _attention_table(attention: list[Row]) -> str:
+    rows = [
+        [name, count, row["op"], _section(row), " ".join(_attention_operands(row))]
+        for name, count, row in folded(attention, "name")
+    ]
+    return _table(["attention of", "×", "op", "pass", "operands"], rows)
 
 
 def _one_line(text: object) -> str:

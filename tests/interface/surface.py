@@ -13,6 +13,7 @@ import torch
 
 import dsv3
 import dsv3_kernels
+from dsv3.backends.eager import OPERATIONS
 from dsv3.checkpoint.hf.folder import Problem
 from dsv3.cli.main import Parser
 from dsv3.config.presets import PRESETS
@@ -55,6 +56,8 @@ def python_names():
             if inspect.isclass(thing):
                 own = {k: getattr(thing, k) for k in vars(thing) if not k.startswith("_")}
                 own = {k: v for k, v in own.items() if callable(v) or isinstance(v, property)}
+                if issubclass(thing, dsv3.Backend):  # Its other methods are private.
+                    own = {k: getattr(thing(), k) for k in OPERATIONS if thing is dsv3.Backend}
                 found[label] = list(own)
                 found |= {f"{label}.{k}()": _parameters(v) for k, v in own.items() if callable(v)}
     for name in *dsv3_kernels.__all__, "experts":  # The keywords of `experts` are private.

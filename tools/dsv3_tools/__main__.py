@@ -4,7 +4,17 @@ import sys
 
 from dsv3.cli import main as cli
 
-TOOLS = ("layouts", "memory", "plan", "bench", "compile", "checkpoint", "plot")
+TOOLS = (
+    "layouts",
+    "memory",
+    "plan",
+    "bench",
+    "compile",
+    "conform",
+    "compare",
+    "checkpoint",
+    "plot",
+)
 COMMANDS = cli.RANK_COMMANDS | {name: f"dsv3_tools.{name}" for name in TOOLS}
 
 

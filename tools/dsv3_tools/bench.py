@@ -16,7 +16,7 @@ from dsv3.cli.output import print_json, say
 from dsv3.config import Config
 from dsv3.errors import UsageError, suggestion
 from dsv3.files import brief
-from dsv3_tools.benchmarks import IN_FP8, SUITES, report
+from dsv3_tools.benchmarks import IN_FP8, SUITES, own_peers, report
 
 if TYPE_CHECKING:
     from dsv3_tools.benchmarks.cases import Case, Setting
@@ -67,6 +67,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="timings of each; 0 only checks (default: 10; 3 for all suites on a CPU)",
     )
     add("--threads", type=size, default=1, help="on a CPU (default: 1)")
+    add(
+        "--peer",
+        action="append",
+        default=[],
+        metavar="[OPERATION=]MODULE:FUNCTION",
+        help="check and time your function beside ours; it is called as the suite's operation is",
+    )
     add("--compare", type=Path, metavar="JSON", help="an earlier run, saved from --json")
 
 
@@ -75,6 +82,7 @@ def run(args: Namespace) -> int:
         if name not in SUITES:
             hint = suggestion(name, SUITES) or f" Use one of {', '.join(SUITES)}."
             raise UsageError(f"There is no suite {brief(name)}.{hint}")
+    peers = own_peers.operations(args)
     saved = report.read_saved(args.compare) if args.compare else None
     if args.threads > (os.cpu_count() or 1):
         raise UsageError(f"This machine has {os.cpu_count()} CPU(s); use no more --threads.")
@@ -86,12 +94,16 @@ def run(args: Namespace) -> int:
     args.device = args.device or ("cuda" if on_gpu else "cpu")
     if args.device == "cpu":
         torch.set_num_threads(args.threads)
-        if args.backend == "triton":
-            os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
+    flags.interpret_on_cpu(args.device, args.backend, *args.peer)
     short = args.device == "cpu" and not (args.suites or args.csv)  # All suites, on a CPU.
     args.batch_size = args.batch_size or (2 if short else None)
     args.repeats = (3 if short else 10) if args.repeats is None else args.repeats
-    plan = [(name, suite, s) for name, suite in _suites(args) for s in _settings(args, name)]
+    functions = own_peers.imported_peers(peers)
+    plan = [
+        (name, suite, replace(setting, peers=functions))
+        for name, suite in _suites(args)
+        for setting in _settings(args, name)
+    ]
     document = report.machine(args.device)
     document.update(peaks={}, results=[], notes=[])
     status = 0
@@ -106,8 +118,8 @@ def run(args: Namespace) -> int:
         report.compare(document, *saved)
     document["notes"] = list(dict.fromkeys(document["notes"]))
     print_json(document) if args.json else report.show(document)
-    ours = [row for row in document["results"] if row["contender"] == "ours"]
-    return status or int(any(row["status"] != "ok" for row in ours))
+    judged = [row for row in document["results"] if row["contender"] in ("ours", *peers)]
+    return status or int(any(row["status"] in ("wrong", "failed") for row in judged))
 
 
 def _suites(args: Namespace) -> list[tuple[str, Suite]]:
@@ -144,6 +156,7 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
 
     device, gpu = local_device(args.device), args.device == "cuda"
     require_device(args.backend, device)
+    backend = get_backend(args.backend).on(device).built_in.name
     published = GPU_SPARSE_MODELS if suite == "sparse" else GPU_MODELS
     names = [args.model] if args.model else published if gpu and not args.csv else []
     models = {name: Config.load(name) for name in names} or {
@@ -151,7 +164,7 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
     }
     usual = ["bfloat16"] if gpu else ["float32", "bfloat16"] if suite == "cpu" else ["float32"]
     # Interpreted kernels are slow, and only checked.
-    batch, length = (1, 4096) if gpu else (1, 8) if args.backend == "triton" else (4, 256)
+    batch, length = (1, 4096) if gpu else (1, 8) if backend == "triton" else (4, 256)
     long = GPU_SPARSE_LENGTHS if suite == "sparse" else GPU_ATTENTION_LENGTHS
     lengths = long if gpu and not args.seq_len else (args.seq_len or length,)
     for name, config in models.items():
@@ -166,7 +179,7 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
             config=config,
             device=device,
             dtype=torch.float32,
-            backend=get_backend(args.backend).on(device).name,
+            backend=backend,
             batch_size=args.batch_size or batch,
             seq_len=args.seq_len or length,
             routings=(args.routing,) if args.routing else ("even", "skewed"),
@@ -175,6 +188,7 @@ def _settings(args: Namespace, suite: str) -> Iterator["Setting"]:
             seed=args.seed,
             fp8=args.fp8,
             attention_lengths=lengths,
+            own_backend=args.backend if ":" in args.backend else None,
         )
         if args.fp8 or suite == "fp8":
             require_fp8(get_backend(args.backend), device)
@@ -195,7 +209,11 @@ def _run_suite(
 
     gc.collect()  # The last suite's model, which refers to itself.
     torch.manual_seed(setting.seed)
-    about = {"suite": name, "model": setting.model, "backend": setting.backend}
+    about = {
+        "suite": name,
+        "model": setting.model,
+        "backend": setting.own_backend or setting.backend,
+    }
     about |= {"device": args.device, "threads": args.threads, "dtype": _named(setting.dtype)}
     repeats = 0 if setting.interpreted else args.repeats
     if setting.interpreted:

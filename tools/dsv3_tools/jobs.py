@@ -1,6 +1,8 @@
 """From flags to a job and a GPU: what `layouts`, `memory` and `plan` share."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -123,6 +125,23 @@ def make_job(args: Namespace, config: Config, layout: Layout, batch: flags.Batch
     job = Job(config, layout, *batch, device, dtype, args.backend, fp8=args.fp8)
     names = "optimizer", "qk_clip", "indexer_weight", "indexer_warmup"
     return replace(job, lora=flags.lora_from(args), **{name: getattr(args, name) for name in names})
+
+
+@contextmanager
+def without_data(backend: str) -> Iterator[None]:
+    """Around a dry run. Where it fails in a user's backend, this says what that must do."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        if ":" not in backend:
+            raise
+        raise UsageError(
+            f"{backend} failed on meta tensors, which have no data ({type(error).__name__}: "
+            f"{error}). Register its kernel with torch.library.custom_op and a fake, or run it on "
+            "real tensors with `layouts --live`."
+        ) from None
 
 
 def recipe_flags(job: "Job") -> list[str]:

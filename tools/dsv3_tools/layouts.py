@@ -85,7 +85,8 @@ def _dry(args: Namespace) -> tuple["Job", "Report"]:
         )
     from dsv3.planning.tracing import trace
 
-    return job, trace(job, args.rank, args.phase, args.layers)
+    with jobs.without_data(job.backend):
+        return job, trace(job, args.rank, args.phase, args.layers)
 
 
 def _live(args: Namespace) -> tuple["Job", "Report"]:

@@ -38,7 +38,8 @@ def estimate(args: Namespace, advise: bool = True) -> tuple["Job", dict[str, Any
     gpu, job = jobs.gpu_from(args), jobs.job_from(args)
     from dsv3.planning import memory, search
 
-    stages = list(memory.estimate(job.skewed(args.skew)))
+    with jobs.without_data(job.backend):
+        stages = list(memory.estimate(job.skewed(args.skew)))
     fullest = _fullest(stages)
     report: dict[str, Any] = memory.count_parameters(memory.meta_model(job.config))
     report |= {"world_size": job.world_size, **jobs.describe(job), "stages": stages}

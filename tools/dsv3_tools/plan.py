@@ -57,7 +57,8 @@ def run(args: Namespace) -> int:
         )
     flags.warn_of_length(seq_len, config)
     finder = search.Search(config, gpu)
-    rows = [_row(args, found, gpu) for found in islice(finder.fastest(candidates), args.top)]
+    with jobs.without_data(like.backend):
+        rows = [_row(args, found, gpu) for found in islice(finder.fastest(candidates), args.top)]
     if not rows:
         raise UsageError(
             f"None of {len(candidates):,} layouts fits {ranks} × {gpu.name}: each needs "

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dsv3.backends import BackendChoice
 from dsv3.checkpoint.adapter.adapter import Adapter
 from dsv3.checkpoint.adapter.base import Base, base_of, fingerprint
 from dsv3.checkpoint.adapter.sources import open_adapter
@@ -41,7 +42,7 @@ def load_pretrained(
     folder: str | Path,
     *,
     dtype: torch.dtype | None = None,
-    backend: str = "auto",
+    backend: BackendChoice = "auto",
     layout: Layout | None = None,
     device: torch.device | str | None = None,
     config: Config | None = None,

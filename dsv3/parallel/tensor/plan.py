@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from dsv3.backends import Backend
+from dsv3.backends.own import refuse
 from dsv3.errors import UsageError, suggestion
 from dsv3.model.attention import Attention
 from dsv3.model.layers import MLP, Linear
@@ -141,6 +142,7 @@ def _adapted(
     if isinstance(style, SequenceParallel) and not sp:
         raise UsageError(f"SequenceParallel on {name} needs a layout with sp=True.")
     if isinstance(module, Linear):
+        refuse(module.backend, ("linear",), f"A plan's style on {name}", "Leave it unplanned.")
         module.backend = Backend()  # Only torch's own product takes DTensors.
     style = copy(style)
     if sp and isinstance(style, ColwiseParallel | RowwiseParallel):

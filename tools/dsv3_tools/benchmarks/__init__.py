@@ -18,4 +18,13 @@ SUITES = {
     "cpu": "models:cpu",
     "fp8": "fp8:everything",
 }
+# The suites in which `--peer` times a function, and the operations that it may be, usual first.
+PEERS = {
+    "routing": ("route",),
+    "gemm": ("grouped_mm",),
+    "experts": ("experts",),
+    "attention": ("attention",),
+    "sparse": ("sparse_attention", "index_topk"),
+    "fp8": ("grouped_mm_fp8", "quantize_fp8"),
+}
 IN_FP8 = {"gemm": "fp8:gemms", "experts": "fp8:expert_layer"}  # What --fp8 puts in their place.

@@ -6,8 +6,6 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-import dsv3_kernels
-from dsv3.backends import get_backend
 from dsv3.model.rope import softmax_scale
 from dsv3_kernels import twins
 from dsv3_tools.benchmarks import attention_peers, models
@@ -25,7 +23,7 @@ def everything(setting: Setting) -> Iterator[Case]:
         if setting.device.type == "cuda":
             torch.compiler.reset()  # FlexAttention compiles for each length, and Dynamo allows 8.
         yield from _core(setting, f"causal, {length} tokens", length, length)
-        if setting.backend == "triton":  # The other backends take no documents.
+        if setting.backend == "triton" or setting.own_backend or setting.peers:
             count = max(length // DOCUMENT_TOKENS, min(length, 4))
             first_keys = _documents(setting.batch_size, length, count).to(setting.device)
             name = f"{count} documents in {length} tokens"
@@ -52,7 +50,13 @@ def _core(
     k, v = setting.random(batch, keys, heads, plain + value).split([plain, value], -1)
     inputs = [t.detach().requires_grad_() for t in (q, k, setting.random(batch, keys, rope), v)]
 
-    ways: dict[str, Callable[..., Tensor]] = {OURS: _ours(setting, scale, first_keys)}
+    functions = setting.functions("attention") if setting.own_backend or setting.peers else {}
+    functions = {OURS: setting.ours().attention} | functions
+    functions.pop(REFERENCE, None)
+    ways: dict[str, Callable[..., Tensor]] = {
+        label: partial(_called, function, scale, first_keys)
+        for label, function in functions.items()
+    }
     ways |= attention_peers.peers(q, keys, scale, first_keys)
     calls = {label: partial(way, *inputs) for label, way in ways.items()}
     wanted = {REFERENCE: cache(partial(_reference, inputs, grad, scale, first_keys))}
@@ -71,10 +75,10 @@ def _core(
         yield Case(label, {**runs, **wanted}, q.dtype, 2 * scores * widths, timed_reference=False)
 
 
-def _ours(setting: Setting, scale: float, first_keys: Tensor | None) -> Callable[..., Tensor]:
-    if setting.backend == "triton":
-        return partial(dsv3_kernels.attention, scale=scale, first_keys=first_keys)
-    return partial(get_backend(setting.backend).attention, scale=scale)
+def _called(
+    attention: Callable[..., Tensor], scale: float, first_keys: Tensor | None, *inputs: Tensor
+) -> Tensor:
+    return attention(*inputs, scale, first_keys)
 
 
 def _as_in_training(forward: Callable[[], Tensor]) -> Sequence[Tensor]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +20,14 @@ DENSE = {"dense": OURS, "dense, torch backend": "torch backend"}  # And whose at
 
 class Declined(Exception):
     """A peer does not take this case, for the reason given. That is no failure."""
+
+
+class Peer(NamedTuple):
+    """A function from `--peer`, which is called as `operation` is."""
+
+    name: str
+    operation: str
+    function: Callable[..., Any]
 
 
 @dataclass
@@ -46,7 +56,7 @@ class Setting:
     config: Config
     device: torch.device
     dtype: torch.dtype
-    backend: str  # Never "auto".
+    backend: str  # The built-in one, and never "auto".
     batch_size: int
     seq_len: int
     routings: tuple[str, ...]
@@ -55,6 +65,8 @@ class Setting:
     seed: int
     fp8: bool = False
     attention_lengths: tuple[int, ...] = ()  # Of the rows on which attention's core is timed.
+    own_backend: str | None = None  # A user's subclass of `backend`, as module:Class.
+    peers: tuple[Peer, ...] = ()
 
     @property
     def tokens(self) -> int:
@@ -65,10 +77,24 @@ class Setting:
         return self.backend == "triton" and self.device.type == "cpu"
 
     def backends(self) -> dict[str, Backend]:
-        """Ours, the reference, and the `torch` backend where that is a third."""
-        names = {OURS: self.backend, REFERENCE: "eager"}
+        """Ours, the reference, the one that a user's derives from, and `torch` beside `triton`."""
+        names = {OURS: self.own_backend or self.backend, REFERENCE: "eager"}
+        if self.own_backend and self.backend != "eager":
+            names[f"{self.backend} backend"] = self.backend
         names |= {"torch backend": "torch"} if self.backend == "triton" else {}
         return {label: get_backend(name) for label, name in names.items()}
+
+    def ours(self) -> Backend:
+        return get_backend(self.own_backend or self.backend)
+
+    def peers_of(self, operation: str) -> dict[str, Callable[..., Any]]:
+        peers = (peer for peer in self.peers if peer.operation == operation)
+        return {peer.name: partial(_declining, peer.function) for peer in peers}
+
+    def functions(self, operation: str) -> dict[str, Callable[..., Any]]:
+        """Each backend's, and then the peers'."""
+        found = {label: getattr(backend, operation) for label, backend in self.backends().items()}
+        return found | self.peers_of(operation)
 
     def one_rank(self) -> Config:
         """The config with the experts that one rank would hold. They get every token's choices."""
@@ -98,9 +124,22 @@ class Setting:
         return appeal.expand(self.tokens, -1).multinomial(chosen).to(self.device)
 
 
+def _declining(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except NotImplementedError as error:
+        raise Declined(str(error) or "it raised NotImplementedError") from None
+
+
+def differentiable(out: Tensor) -> Tensor:
+    if not out.requires_grad:
+        raise Declined("its result has no gradient, so only forward is timed")
+    return out
+
+
 def with_gradients(forward: Callable[[], Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Run:
     def run() -> list[Tensor]:
-        out = forward()
+        out = differentiable(forward())
         return [out.detach(), *torch.autograd.grad(out, inputs, grad)]
 
     return run

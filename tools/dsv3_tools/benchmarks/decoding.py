@@ -97,7 +97,8 @@ def _model(setting: Setting) -> DeepseekV3:
         eos_token_id=None,
     )
     if setting.fp8:
-        options = {key: getattr(setting, key) for key in ("device", "dtype", "backend", "seed")}
+        options = {key: getattr(setting, key) for key in ("device", "dtype", "seed")}
+        options["backend"] = setting.ours()
         return fresh_model(few, **options)
     return built(setting, few)
 

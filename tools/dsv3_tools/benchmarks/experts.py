@@ -11,7 +11,14 @@ from torch import Tensor
 from dsv3.backends import Backend
 from dsv3.backends.products import torch_grouped_mm
 from dsv3_tools.benchmarks import peers
-from dsv3_tools.benchmarks.cases import CEILING, Case, Setting, with_gradients, without_gradients
+from dsv3_tools.benchmarks.cases import (
+    CEILING,
+    Case,
+    Setting,
+    differentiable,
+    with_gradients,
+    without_gradients,
+)
 from dsv3_tools.benchmarks.models import one_layer
 
 
@@ -23,8 +30,8 @@ def routing(setting: Setting) -> Iterator[Case]:
     bias = torch.randn(experts, device=setting.device) / 10
     biased = c.topk_method == "noaux_tc"
 
-    def run(backend: Backend) -> Sequence[Tensor]:
-        weights, _ = backend.route(
+    def run(route: Callable[..., tuple[Tensor, Tensor]]) -> Sequence[Tensor]:
+        weights, _ = route(
             logits,
             bias if biased and c.router_bias else None,
             top_k=c.num_experts_per_tok,
@@ -35,9 +42,9 @@ def routing(setting: Setting) -> Iterator[Case]:
             normalize=c.norm_topk_prob,
             scale=c.routed_scaling_factor,
         )
-        return weights.detach(), *torch.autograd.grad(weights, logits, grad)
+        return weights.detach(), *torch.autograd.grad(differentiable(weights), logits, grad)
 
-    runs: Any = {name: partial(run, backend) for name, backend in setting.backends().items()}
+    runs: Any = {name: partial(run, route) for name, route in setting.functions("route").items()}
     name = f"forward and backward, {setting.tokens} tokens, {experts} experts"
     yield Case(name, runs, torch.float32, bytes=3 * logits.nbytes + 4 * grad.nbytes, routed=True)
 
@@ -73,7 +80,7 @@ def expert_layer(setting: Setting) -> Iterator[Case]:
     weights = torch.rand(len(x), c.num_experts_per_tok, device=x.device)
     inputs = [x.requires_grad_(), weights.requires_grad_()]
     ways: dict[str, tuple[Callable[..., Tensor], list[Tensor]]] = {
-        name: (backend.experts, [*stacks]) for name, backend in setting.backends().items()
+        name: (function, [*stacks]) for name, function in setting.functions("experts").items()
     }
     ways["F.grouped_mm"] = _by_grouped_mm, [*stacks]
     for name, theirs in peers.transformers_models(model, [("sdpa", "grouped_mm")], notes).items():

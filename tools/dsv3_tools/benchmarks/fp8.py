@@ -34,12 +34,14 @@ def _ops(setting: Setting) -> dict[str, Any]:
 def quantizers(setting: Setting) -> Iterator[Case]:
     x = setting.random(setting.tokens, setting.config.hidden_size)
 
-    def bits(ops: Any, tile: tuple[int, int]) -> list[Tensor]:
-        values, scales = ops.quantize_fp8(x, tile, power_of_two=True)
+    def bits(quantize: Any, tile: tuple[int, int]) -> list[Tensor]:
+        values, scales = quantize(x, tile, power_of_two=True)
         return [values.view(torch.uint8), scales]
 
+    ways = {name: ops.quantize_fp8 for name, ops in _ops(setting).items()}
+    ways |= setting.peers_of("quantize_fp8")
     for tile in (1, 128), (128, 1), (128, 128):
-        runs: dict[str, Any] = {n: partial(bits, ops, tile) for n, ops in _ops(setting).items()}
+        runs: dict[str, Any] = {name: partial(bits, way, tile) for name, way in ways.items()}
         name = "quantise {}×{} in tiles of {}×{}".format(*x.shape, *tile)
         yield Case(name, runs, setting.dtype, bytes=x.nbytes + x.numel(), limit=0)
 
@@ -64,7 +66,11 @@ def product(name: str, m: int, n: int, k: int, sizes: list[int], setting: Settin
     x, w = setting.random(m, k), setting.random(*[len(sizes)] * bool(sizes), n, k)
     ours, offsets = _ops(setting)[OURS], _offsets(sizes, x)
     operands = *ours.rows(x, True), *ours.blocks(w, True), offsets, None, x.dtype
-    return _gemm(name, "mm", operands, (x, w.mT, offsets), setting)
+    case = _gemm(name, "mm", operands, (x, w.mT, offsets), setting)
+    for label, peer in setting.peers_of("grouped_mm_fp8").items():
+        call = partial(peer, operands[:2], operands[2:4], offsets, out_dtype=x.dtype)
+        case.runs[label] = without_gradients(call)
+    return case
 
 
 def weight_grad(name: str, m: int, n: int, k: int, sizes: list[int], setting: Setting) -> Case:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from difflib import get_close_matches
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +20,15 @@ from dsv3.backends import products
 from dsv3.errors import suggestion
 from dsv3.files import brief, file_error, read_text
 from dsv3_tools.benchmarks import fp8
-from dsv3_tools.benchmarks.cases import CEILING, OURS, REFERENCE, Case, Setting, without_gradients
+from dsv3_tools.benchmarks.cases import (
+    CEILING,
+    OURS,
+    REFERENCE,
+    Case,
+    Setting,
+    differentiable,
+    without_gradients,
+)
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _OPTIONAL_COLUMNS = "batch", "group_sizes", "pass", "a_dtype", "a_stride", "b_stride"
@@ -38,10 +46,12 @@ def grouped_gemms(setting: Setting) -> Iterator[Case]:
             x, w, dy = (setting.random(*s) for s in ((rows, k), (experts, n, k), (rows, n)))
             for step, a, b in ("forward", x, w.mT), ("dgrad", dy, w), ("wgrad", dy.T, x):
                 label = f"{name} {step}, {routing}, {experts} experts, {rows}×{n}×{k}"
-                yield _grouped(label, a, b, sizes, setting)
+                yield _grouped(label, step, a, b, sizes, setting)
 
 
-def _grouped(name: str, a: Tensor, b: Tensor, sizes: list[int], setting: Setting) -> Case:
+def _grouped(
+    name: str, step: str, a: Tensor, b: Tensor, sizes: list[int], setting: Setting
+) -> Case:
     """[M, K] @ [E, K, N], or [N, M] @ [M, K] for a weight's gradient."""
     offsets = torch.tensor(sizes, device=a.device).cumsum(0).int()
     groups, each = len(sizes), sum(sizes) // len(sizes)
@@ -57,6 +67,10 @@ def _grouped(name: str, a: Tensor, b: Tensor, sizes: list[int], setting: Setting
         REFERENCE: loop,
         "F.grouped_mm": partial(products.torch_grouped_mm, a, b, offsets),
     }
+    own = setting.peers_of("grouped_mm")
+    if setting.ours().overrides("grouped_mm"):
+        ways[f"{setting.backend} backend"], own[OURS] = ways[OURS], setting.ours().grouped_mm
+    ways |= {label: _pass_of(function, step, a, b, offsets) for label, function in own.items()}
     if each:
         even = [t[: groups * each].unflatten(0, (groups, each)) for t in _by_rows(a, b)]
         ways[CEILING] = partial(
@@ -64,6 +78,26 @@ def _grouped(name: str, a: Tensor, b: Tensor, sizes: list[int], setting: Setting
         )
     runs = {label: without_gradients(way) for label, way in ways.items()}
     return Case(name, runs, a.dtype, flops=2 * a.numel() * b.shape[-1])
+
+
+def _pass_of(
+    grouped_mm: Callable[..., Tensor], step: str, a: Tensor, b: Tensor, offsets: Tensor
+) -> Callable[[], Tensor]:
+    """One pass of a user's function. For a gradient, its forward runs once, outside the timing."""
+    if step not in ("dgrad", "wgrad"):
+        return partial(grouped_mm, a, b.mT, offsets)
+
+    @cache
+    @torch.enable_grad()
+    def graph() -> tuple[Tensor, Tensor]:
+        if step == "dgrad":
+            x = a.new_zeros(len(a), b.shape[-1], requires_grad=True)
+            return differentiable(grouped_mm(x, b, offsets)), x
+        w = a.new_zeros(len(offsets), len(a), b.shape[-1], requires_grad=True)
+        return differentiable(grouped_mm(b, w, offsets)), w
+
+    grad = a if step == "dgrad" else a.T
+    return lambda: torch.autograd.grad(*graph(), grad, retain_graph=True)[0]
 
 
 def _by_rows(a: Tensor, b: Tensor) -> list[Tensor]:
@@ -86,7 +120,7 @@ class Gemm(NamedTuple):
     dtype: str
     operands: list[tuple[tuple[int, ...], bool]]
     groups: list[int]
-    weight_grad: bool
+    step: str
 
 
 def read_gemms(path: Path) -> list[Gemm]:
@@ -165,12 +199,12 @@ def _gemm(line: dict[str, str]) -> Gemm:
     size = "×".join(map(str, (m, n, k)))
     name = " ".join(filter(None, [line.get("example"), step, size]))
     operands = list(zip(shapes, by_columns, strict=True))
-    return Gemm(name, dtype, operands, groups, step == "wgrad")
+    return Gemm(name, dtype, operands, groups, step)
 
 
 def _in_fp8(gemm: Gemm, setting: Setting) -> Case:
     (a, _), (b, _) = gemm.operands
-    if gemm.weight_grad:
+    if gemm.step == "wgrad":
         return fp8.weight_grad(gemm.name, a[-1], a[-2], b[-1], gemm.groups, setting)
     return fp8.product(gemm.name, math.prod(a[:-1]), b[-1], a[-1], gemm.groups, setting)
 
@@ -189,10 +223,12 @@ def listed_gemms(gemms: list[Gemm], setting: Setting) -> Iterator[Case]:
             for shape, by_columns in gemm.operands
         )
         if gemm.groups:
-            case = _grouped(gemm.name, a, b, gemm.groups, own)
+            case = _grouped(gemm.name, gemm.step, a, b, gemm.groups, own)
         else:
             ways = {OURS: products.mm if a.ndim == 2 else torch.bmm, REFERENCE: torch.matmul}
             runs = {label: without_gradients(partial(way, a, b)) for label, way in ways.items()}
+            if a.ndim == 2 and setting.ours().overrides("linear"):
+                runs[OURS] = without_gradients(partial(setting.ours().linear, a, b.T))
             case = Case(gemm.name, runs, own.dtype, flops=2 * a.numel() * b.shape[-1])
         if gemm.dtype and gemm.dtype not in DTYPES:
             case.notes.append(f"Products in {brief(gemm.dtype)} were run in {own.dtype}.")

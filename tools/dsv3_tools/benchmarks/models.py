@@ -97,7 +97,7 @@ def built(setting: Setting, config: Config, training: bool = False) -> DeepseekV
         layout=Layout(compile=setting.compile),
         device=setting.device,
         dtype=setting.dtype,
-        backend=setting.backend,
+        backend=setting.ours(),
         seed=setting.seed,
         training=training,
     )

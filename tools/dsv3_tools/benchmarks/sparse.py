@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsv3.backends import Backend
 from dsv3.model.rope import rotary_at, softmax_scale
 from dsv3_tools.benchmarks import models
 from dsv3_tools.benchmarks.cases import (
     DENSE,
-    OURS,
     Case,
     Run,
     Setting,
@@ -46,22 +44,21 @@ def _operations(setting: Setting) -> Iterator[Case]:
         setting.random(batch, queries, c.index_n_heads).float(),
     ]
     q, latents = setting.random(batch, queries, heads, width), setting.random(batch, length, width)
-    backends = setting.backends()
-    chosen = backends[OURS].index_topk(index[0], index[1], index[2], top_k)
+    chosen = setting.ours().index_topk(index[0], index[1], index[2], top_k)
     # Only the keys that a query sees count, and only the products that the result needs.
     seen, used = batch * queries * (2 * length - queries + 1) // 2, int((chosen >= 0).sum())
     each_key = 2 * c.index_n_heads * c.index_head_dim
 
     def case(name: str, operation: str, flops: int, *args: Any, grad: Tensor | None = None) -> Case:
-        def run(backend: Backend) -> Run:
-            call = partial(getattr(backend, operation), *args)
+        def run(function: Callable[..., Tensor]) -> Run:
+            call = partial(function, *args)
             if grad is None:
                 return without_gradients(call)
             floats = [x for x in args if isinstance(x, Tensor) and x.is_floating_point()]
             return with_gradients(call, [x.requires_grad_() for x in floats], grad)
 
         label = f"{operation}{name}, {top_k} of {length} keys, {batch} × {queries} queries"
-        runs = {label: run(backend) for label, backend in backends.items()}
+        runs = {label: run(function) for label, function in setting.functions(operation).items()}
         limit = SHIFTED if operation == "index_topk" else None
         return Case(label, runs, q.dtype, flops, long=True, limit=limit)
 
