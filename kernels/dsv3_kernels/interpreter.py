@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -209,4 +210,9 @@ def repair() -> None:
             tl.tensor.__index__ = lambda self: int(self.handle.data.item())
         return stock._LangPatchScope()
 
-    stock.ReduceOps.sum, stock._patch_lang = total, patch_once
+    def numpy_type(kind: Any) -> Any:
+        """The stock one builds its table on each call."""
+        return np.dtype(np.uint64) if kind.scalar.is_ptr() else scalar_type(kind.scalar)
+
+    scalar_type = cache(stock._get_np_dtype)
+    stock.ReduceOps.sum, stock._patch_lang, stock._get_np_dtype = total, patch_once, numpy_type

@@ -1,10 +1,12 @@
-"""Attention's inputs, and its definition in float64, which shares no code with the twin."""
+"""Attention's inputs, and the limits that we hold our own kernel to."""
 
 import torch
 import torch.nn.functional as F
 
 from dsv3_kernels import ops
-from tests.kernels.helpers import DEVICE, randn
+from dsv3_kernels.conformance.attention import Attention
+from dsv3_kernels.conformance.checking import arguments_of, upstream_of
+from tests.kernels.helpers import DEVICE, assert_conforms, randn
 
 V3, GLM, TINY = (128, 64, 128), (192, 64, 256), (32, 16, 32)  # N, R and V
 # The largest error allowed, as a share of the largest value.
@@ -24,19 +26,6 @@ def documents(rows):
     lengths = [torch.tensor(row) for row in rows]
     firsts = [(n.cumsum(0) - n).repeat_interleave(n) for n in lengths]
     return torch.stack(firsts).to(DEVICE, torch.int32)
-
-
-class Definition:
-    @staticmethod
-    def attention(q, k, k_rope, v, scale, first_keys):
-        plain, keys = k.shape[-1], torch.arange(k.shape[1], device=q.device)
-        scores = torch.einsum("bshn,bthn->bhst", q[..., :plain], k)
-        scores = scores + torch.einsum("bshr,btr->bhst", q[..., plain:], k_rope)
-        scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
-        seen = keys <= keys[len(keys) - q.shape[1] :, None]
-        if first_keys is not None:
-            seen = seen & (keys >= first_keys[:, None, :, None])
-        return torch.einsum("bhst,bthv->bshv", scores.where(seen, -1e300).softmax(-1) * seen, v)
 
 
 class Sdpa:
@@ -62,13 +51,24 @@ def gradients(module, inputs, first_keys=None, scale=None, grad=None):
     return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
 
 
-def check(inputs, first_keys=None, module=ops, scale=None):
-    q, dtype = inputs[0], inputs[0].dtype
-    grad = randn(*q.shape[:3], inputs[3].shape[3], 2, dtype=dtype)[..., 0]
-    found = gradients(module, inputs, first_keys, scale, grad)
-    wanted = gradients(Definition, [x.double() for x in inputs], first_keys, scale, grad)
-    for name, ours, theirs in zip(["out", "q", "k", "k_rope", "v"], found, wanted, strict=True):
-        assert (ours.dtype, ours.shape) == (dtype, theirs.shape), name
-        if theirs.numel():
-            assert error(ours, theirs) <= LIMITS[dtype], name
-    return found
+def sized(batch, queries, keys, heads, widths, dtype=torch.float32, **options):
+    """A case whose operands are slices, as the model's are."""
+    named = dict(zip(("plain", "rotary", "value"), widths, strict=True))
+    options = {"layout": "sliced", "dtype": dtype} | named | options
+    return Attention(batch=batch, queries=queries, prefix=keys - queries, heads=heads, **options)
+
+
+def with_first_keys(case, first_keys):
+    """The case with a `first_keys` that no mask of its own gives."""
+    kind = type("Given", (Attention,), {"first_keys": lambda self, draw: first_keys})
+    return kind(**vars(case))
+
+
+def check(case, module=ops):
+    """It conforms, and keeps within LIMITS, which for large scores in 16 bits are tighter."""
+    found = assert_conforms("attention", case, module)
+    inputs = arguments_of(case, DEVICE)
+    wanted = case.expect(inputs, found, upstream_of(case, inputs, DEVICE))
+    for name, ours in found.items():
+        if ours.numel():
+            assert error(ours, wanted[name].value) <= LIMITS[case.dtype], name

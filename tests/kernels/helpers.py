@@ -6,6 +6,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsv3_kernels import ops, twins
+from dsv3_kernels.conformance import OPERATIONS
+from dsv3_kernels.conformance.checking import check
+from dsv3_kernels.conformance.strides import bits
+from dsv3_kernels.contracts import FLOATS
 from dsv3_kernels.fp8 import layers
 from dsv3_kernels.fp8 import ops as fp8
 from dsv3_kernels.target import Gpu, Target, pinned
@@ -51,11 +55,27 @@ def assert_matches_twin(function, *inputs):
     return got
 
 
-def bits(x):
-    """Integers that are equal where the bits are: a NaN equals itself, and -0 differs from 0."""
-    return x.detach().view(
-        {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize]
-    )
+def case_of(operation, name, dtype=torch.bfloat16):
+    """One of the cases of `dsv3 conform`."""
+    return next(case for case in OPERATIONS[operation].all(dtype) if case.name == name)
+
+
+def every_case(*operations, real=False):
+    """The cases of `dsv3 conform`, which take turns in the dtypes; or the models' own shapes."""
+    pairs = []
+    for operation in operations:
+        kind = OPERATIONS[operation]
+        typed = [{case.name: case for case in kind.all(dtype)} for dtype in FLOATS]
+        names = dict.fromkeys(name for cases in typed for name in cases)
+        choices = ([cases[name] for cases in typed if name in cases] for name in names)
+        found = [cases[turn % len(cases)] for turn, cases in enumerate(choices)]
+        found = [case.but(dtype=torch.bfloat16) for case in kind.real()] if real else found
+        pairs += [pytest.param(operation, case, id=f"{operation}: {case.name}") for case in found]
+    return pytest.mark.parametrize(("operation", "case"), pairs)
+
+
+def assert_conforms(operation, case, module=ops):
+    return check(getattr(module, operation), case, DEVICE)
 
 
 def assert_repeats_its_bits(run, times=300):

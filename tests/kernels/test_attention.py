@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import dsv3_kernels
 from dsv3_kernels import ops, twins
+from dsv3_kernels.conformance.strides import LAYOUTS
 from dsv3_kernels.flash import tiles
 from dsv3_kernels.target import INTERPRETED, Target, pinned
 from tests.kernels.attention_cases import (
@@ -16,15 +17,23 @@ from tests.kernels.attention_cases import (
     LIMITS,
     TINY,
     V3,
-    Definition,
     Sdpa,
     check,
     documents,
     error,
     gradients,
     problem,
+    sized,
+    with_first_keys,
 )
-from tests.kernels.helpers import DEVICE, Calls, every_dtype, poisoned, tiles_of
+from tests.kernels.helpers import (
+    DEVICE,
+    Calls,
+    assert_conforms,
+    case_of,
+    every_case,
+    tiles_of,
+)
 
 BF16, LEAST = torch.bfloat16, (16, 0, 16)
 GPU_TILES = (80, V3, 0), (89, TINY, 0), (90, V3, 0), (90, V3, 1), (90, GLM, 0), (100, TINY, 0)
@@ -35,6 +44,11 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@every_case("attention")
+def test_it_conforms(operation, case):
+    assert_conforms(operation, case)
+
+
 @both
 @pytest.mark.parametrize(
     ("widths", "dtype"),
@@ -43,7 +57,7 @@ def slow(*values):
     ids=str,
 )
 def test_output_and_gradients_at_each_models_widths(module, widths, dtype):
-    check(problem(2, 37, 37, 2, widths, dtype), module=module)
+    check(sized(2, 37, 37, 2, widths, dtype), module)
 
 
 @pytest.mark.parametrize(
@@ -52,31 +66,39 @@ def test_output_and_gradients_at_each_models_widths(module, widths, dtype):
     ids=str,
 )
 def test_a_gpus_tiles_on_odd_lengths_after_a_prefix(arch, widths, choice, packed):
-    first_keys = documents([[1, 70, 1, 1, 191, 1, 36]])[:, -259:] if packed else None
-    with tiles_of(arch, choice), poisoned(), patch.object(tiles, "LONG", 0):
-        check(problem(1, 259, 301, 1, widths, BF16), first_keys)
+    options = {"mask": "documents", "starts": (1, 71, 72, 73, 264, 265)} if packed else {}
+    with tiles_of(arch, choice), patch.object(tiles, "LONG", 0):
+        check(sized(1, 259, 301, 1, widths, BF16, **options))
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "first_keys"),
+    "name",
     [
-        (3, 65, None),
-        (3, 129, None),
-        (4, 200, [0, 1, 1, 1]),
-        (300, 300, [0] * 127 + [127] * 173),
-        (300, 300, [0] + [1] * 299),
+        "tile edges: 65 keys",
+        "tile edges: 129 keys",
+        "documents at tile edges",
+        "documents of 1 and 299",
+        "left padding",
+        "no rotary key",
+        "wide values",
+        "odd sizes",
     ],
-    ids=["65 keys", "129 keys", "one hidden key", "documents of 127 and 173", "of 1 and 299"],
 )
-def test_edges_that_are_one_key_from_a_tiles(queries, keys, first_keys):
-    first_keys = first_keys and torch.tensor([first_keys], dtype=torch.int32, device=DEVICE)
-    with tiles_of(90), poisoned():
-        check(problem(1, queries, keys, 1, LEAST, torch.float16), first_keys)
+def test_a_gpus_tiles_at_their_edges(name):
+    with tiles_of(90):
+        check(case_of("attention", name, torch.float16))
+
+
+def test_one_hidden_key_and_widths_that_are_padded():
+    first_keys = torch.tensor([[0, 1, 1, 1]], dtype=torch.int32)
+    with tiles_of(90):
+        check(with_first_keys(sized(1, 4, 200, 1, LEAST, torch.float16), first_keys))
+        check(sized(1, 9, 11, 1, (96, 32, 48), BF16))
 
 
 def test_several_bands_of_heads():
-    with tiles_of(90), poisoned(), patch.object(tiles, "L2_BYTES", 2 * 140 * 32 * 2):
-        check(problem(1, 140, 140, 5, LEAST, torch.float16))
+    with tiles_of(90), patch.object(tiles, "L2_BYTES", 2 * 140 * 32 * 2):
+        check(sized(1, 140, 140, 5, LEAST, torch.float16))
 
 
 @pytest.mark.parametrize(("queries", "keys", "timed"), [(2047, 2047, 0), (3, 2048, 2)])
@@ -92,42 +114,21 @@ def test_tiles_are_timed_only_for_many_keys(queries, keys, timed):
     assert choose.call_count == timed
 
 
-@both
-def test_one_token_documents_give_their_own_values_and_no_gradient_to_the_scores(module):
-    inputs = problem(2, 70, 70, 2, TINY)
-    out, d_q, d_k, d_rope, _ = gradients(module, inputs, documents([[1] * 70] * 2))
-    torch.testing.assert_close(out, inputs[3], rtol=1e-6, atol=0)
-    assert max(d.abs().max() for d in (d_q, d_k, d_rope)) < 1e-5
-
-
-@both
-def test_left_padding_sees_nothing_and_gives_zeros(module):
-    inputs = problem(2, 150, 150, 2, TINY, BF16)
-    first_keys = torch.tensor([[140], [3]], dtype=torch.int32, device=DEVICE).expand(2, 150)
-    with tiles_of(90), poisoned():
-        found = check(inputs, first_keys, module)
-    assert not any(x[0, :140].any() or x[1, :3].any() for x in found)
-
-
 def test_first_keys_need_not_rise_or_be_in_range():
-    first_keys = torch.randint(-20, 230, (2, 150), dtype=torch.int32, device=DEVICE)
+    first_keys = torch.randint(-20, 230, (2, 150), dtype=torch.int32)
     first_keys[0, :2] = torch.tensor([-(2**31), 2**31 - 1])
-    with tiles_of(90), poisoned():
-        check(problem(2, 150, 200, 1, TINY, BF16), first_keys)
+    with tiles_of(90):
+        check(with_first_keys(sized(2, 150, 200, 1, TINY, BF16), first_keys))
 
 
 @both
-@every_dtype
-def test_large_scores_do_not_overflow(module, dtype):
-    q, k, k_rope, v = problem(1, 70, 70, 2, TINY, dtype)
-    check([q * 6, k * 6, k_rope * 6, v], module=module)  # Scores reach ±150.
-
-
-@both
-def test_scores_that_are_all_far_below_zero(module):
-    q, k, k_rope, v = problem(1, 70, 70, 2, TINY)
-    q[..., -1], k_rope[..., -1] = 32, -32  # All are near -150.
-    check([q, k, k_rope, v], module=module)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("scores far below zero", torch.float32), *(("huge scores", dtype) for dtype in LIMITS)],
+    ids=str,
+)
+def test_large_scores_stay_in_float32(module, name, dtype):
+    check(case_of("attention", name, dtype), module)
 
 
 @pytest.mark.parametrize("case", ["values with an offset", "large scores from a common key"])
@@ -136,7 +137,7 @@ def test_where_16_bits_lose_the_gradient_the_error_is_near_sdpas(case):
     offset = case == "values with an offset"
     inputs = [q, k, k_rope, v + 30] if offset else [q * 4, k + 200, k_rope, v]
     grad = torch.randn_like(v)
-    wanted = gradients(Definition, [x.double() for x in inputs], grad=grad)
+    wanted = gradients(twins, [x.double() for x in inputs], grad=grad)
     ours, theirs = (
         max(map(error, gradients(module, inputs, grad=grad), wanted)) for module in (ops, Sdpa)
     )
@@ -151,61 +152,32 @@ def test_the_twin_stays_in_float32_under_autocast():
 
 
 @both
-@pytest.mark.parametrize("scale", [0.135234, -0.3, 0])
-def test_any_scale(module, scale):
-    check(problem(1, 20, 31, 2, TINY), module=module, scale=scale)
+@pytest.mark.parametrize("scale", [-0.3, 0])
+def test_a_scale_that_is_negative_or_zero(module, scale):
+    check(sized(1, 20, 31, 2, TINY, scale=scale), module)
 
 
 @settings(max_examples=4)
 @given(
     st.tuples(st.integers(1, 2), st.integers(1, 12), st.integers(0, 9), st.integers(1, 2)),
     st.tuples(st.sampled_from([0, 1, 24, 70]), st.sampled_from([1, 6]), st.sampled_from([1, 67])),
-    st.permutations(range(4)),
+    st.sampled_from(list(LAYOUTS)),
 )
-def test_any_widths_and_strides(sizes, widths, order):
+def test_any_widths_and_strides(sizes, widths, layout):
     batch, queries, prefix, heads = sizes
-    inputs = problem(batch, queries, queries + prefix, heads, widths)
-    back = [order.index(i) for i in range(4)]
-    inputs = [x.permute(order).contiguous().permute(back) if x.ndim == 4 else x for x in inputs]
-    with tiles_of(90), poisoned():
-        check(inputs)
-
-
-@pytest.mark.parametrize("widths", [(48, 0, 16), (96, 32, 48), (16, 16, 272)], ids=str)
-def test_no_rotary_key_and_widths_that_are_padded_or_wide(widths):
-    with tiles_of(90), poisoned():
-        check(problem(1, 9, 11, 1, widths, BF16))
-
-
-def test_keys_shared_by_heads_and_the_gradient_of_a_sum():
-    q, k, k_rope, v = (x.requires_grad_() for x in problem(1, 20, 20, 3, TINY))
-    found = []
-    for module in ops, twins:
-        out = module.attention(q, k[:, :, :1].expand_as(k), k_rope, v)
-        found.append(torch.autograd.grad(out.sum(), [q, k, k_rope, v]))
-    torch.testing.assert_close(*found, rtol=0, atol=2e-5)
-
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="only a CPU leaves untouched memory unallocated")
-def test_rows_past_2_to_the_31_elements():
-    q, k, k_rope, v = problem(1, 3, 3, 1, TINY, BF16)
-    far = torch.empty(2**31 + 64, dtype=BF16).as_strided(k.shape, (0, 2**30, 0, 1)).copy_(k)
-    check([q, far, k_rope, v])
+    with tiles_of(90):
+        check(sized(batch, queries, queries + prefix, heads, widths, layout=layout))
 
 
 @both
-@pytest.mark.parametrize("sizes", [(0, 4, 4, 2), (2, 0, 4, 2), (2, 0, 0, 2), (2, 4, 4, 0)], ids=str)
-def test_nothing_to_do_gives_zero_gradients(module, sizes):
-    inputs = problem(*sizes, TINY)
-    with poisoned():
-        out, *found = gradients(module, inputs)
-    assert out.shape == (sizes[0], sizes[1], sizes[3], TINY[2])
-    assert all(torch.equal(d, torch.zeros_like(x)) for d, x in zip(found, inputs, strict=True))
+@pytest.mark.parametrize("sizes", [(0, 4, 4, 2), (2, 0, 0, 2), (2, 4, 4, 0)], ids=str)
+def test_no_sequences_no_keys_or_no_heads(module, sizes):
+    check(sized(*sizes, TINY), module)
 
 
 def test_the_twins_blocks_of_queries_change_nothing():
     with patch.dict(twins.attention.__globals__, MOST_SCORES=2 * 2 * 30 * 5):
-        check(problem(2, 23, 30, 2, TINY), documents([[9, 21], [30]])[:, -23:], twins)
+        check(sized(2, 23, 30, 2, TINY, mask="documents", starts=(9,)), twins)
 
 
 def test_the_rotary_keys_gradient_is_summed_over_heads_in_float32():

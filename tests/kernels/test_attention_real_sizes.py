@@ -9,18 +9,34 @@ from dsv3.backends import attention_kernel, get_backend
 from dsv3.backends.eager import whole_keys
 from dsv3.config import Config
 from dsv3_kernels import ops, twins
-from tests.kernels.attention_cases import GLM, TINY, V3, check, documents, gradients, problem
+from dsv3_kernels.conformance.attention import Attention
+from tests.kernels.attention_cases import (
+    GLM,
+    LIMITS,
+    TINY,
+    V3,
+    check,
+    documents,
+    error,
+    gradients,
+    problem,
+    sized,
+    with_first_keys,
+)
 from tests.kernels.helpers import (
     DEVICE,
     Calls,
+    assert_conforms,
     assert_near,
     assert_repeats_its_bits,
+    every_case,
     poisoned,
     tiles_of,
 )
 
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
+REAL = {case.name: case for case in Attention.real()}
 PACKED = [[1, 700, 1, 1, 1300, 50], [2053]]
 
 
@@ -29,7 +45,7 @@ PACKED = [[1, 700, 1, 1, 1300, 50], [2053]]
 def test_every_tile_of_v3_is_right_and_repeats_its_bits(packed, choice):
     first_keys = documents(PACKED)[:, -1999:] if packed else None
     with tiles_of(0, choice), poisoned():
-        check(problem(2, 1999, 2053, 4, V3, BF16), first_keys)
+        check(REAL["V3, packed" if packed else "V3 after a prefix"].but(heads=4, dtype=BF16))
         inputs = problem(2, 1999, 2053, 16, V3, BF16)  # Several waves of programs.
         grad = torch.randn_like(inputs[3][:, :1999])
         assert_repeats_its_bits(lambda: gradients(ops, inputs, first_keys, grad=grad))
@@ -41,41 +57,36 @@ def test_every_tile_of_v3_is_right_and_repeats_its_bits(packed, choice):
     ids=str,
 )
 def test_other_widths_and_types(widths, dtype):
-    with poisoned():
-        check(problem(2, 1999, 2053, 2, widths, dtype), documents(PACKED)[:, -1999:])
+    check(
+        sized(2, 1999, 2053, 2, widths, dtype, mask="documents", starts=REAL["V3, packed"].starts)
+    )
+
+
+@every_case("attention", real=True)
+def test_it_conforms(operation, case):
+    assert_conforms(operation, case)
 
 
 @pytest.mark.parametrize("choice", range(3))
 def test_left_padding_and_blocks_of_keys_that_no_query_sees(choice):
-    first_keys = torch.tensor([[700], [3]], dtype=torch.int32, device=DEVICE).expand(2, 2053)
-    with tiles_of(0, choice), poisoned():
-        found = check(problem(2, 2053, 2053, 2, V3, BF16), first_keys)
-    assert not any(x[0, :700].any() or x[1, :3].any() for x in found)
-
-
-def test_a_hidden_prefix_gets_no_gradient():
-    first_keys = torch.full((2, 300), 1500, dtype=torch.int32, device=DEVICE)
-    with poisoned():
-        found = check(problem(2, 300, 2053, 2, V3, BF16), first_keys)
-    assert not any(x[:, :1500].any() for x in found[2:])
+    with tiles_of(0, choice):
+        check(REAL["V3, padded"].but(dtype=BF16))
 
 
 def test_first_keys_need_not_rise_or_be_in_range():
-    first_keys = torch.randint(-200, 2300, (2, 1999), dtype=torch.int32, device=DEVICE)
+    first_keys = torch.randint(-200, 2300, (2, 1999), dtype=torch.int32)
     first_keys[0, :2] = torch.tensor([-(2**31), 2**31 - 1])
-    with poisoned():
-        check(problem(2, 1999, 2053, 2, V3, BF16), first_keys)
+    check(with_first_keys(sized(2, 1999, 2053, 2, V3, BF16), first_keys))
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
 def test_large_scores_do_not_overflow(dtype):
-    q, k, k_rope, v = problem(1, 2053, 2053, 2, V3, dtype)
-    check([q * 5, k * 5, k_rope * 5, v])  # Scores pass ±100.
+    check(REAL["V3, huge scores"].but(dtype=dtype))
 
 
 @pytest.mark.parametrize(("queries", "keys", "heads"), [(1, 1, 1), (3, 200, 2), (0, 5, 2)])
 def test_rows_shorter_than_a_tile_launch(queries, keys, heads):
-    check(problem(1, queries, keys, heads, V3, BF16))
+    check(sized(1, queries, keys, heads, V3, BF16))
 
 
 def test_keys_past_2_to_the_31_elements():
@@ -97,7 +108,11 @@ def test_auto_runs_the_attention_that_it_names(tokens, dtype):
 
     with Calls() as calls:
         inputs = problem(1, tokens, tokens, 2, V3, dtype)
-        check(inputs, module=SimpleNamespace(attention=as_the_model_does), scale=0.1)
+        grad = torch.randn_like(inputs[3])
+        model = SimpleNamespace(attention=as_the_model_does)
+        found = gradients(model, inputs, None, 0.1, grad)
+    wanted = gradients(twins, [x.double() for x in inputs], None, 0.1, grad)
+    assert max(map(error, found, wanted)) <= LIMITS[dtype]
     cudnn = "_scaled_dot_product_cudnn_attention"
     for name in cudnn, f"{cudnn}_backward":
         assert (name in calls.names) == (named == "cuDNN")

@@ -9,14 +9,18 @@ import torch
 
 import dsv3_kernels
 from dsv3_kernels import ops, twins
+from dsv3_kernels.conformance.checking import arguments_of
 from dsv3_kernels.fp8 import ops as kernels
 from dsv3_kernels.target import Target, pinned
 from tests.fp8.oracle import E4M3, by_tiles, numbers, same_bits
 from tests.kernels.helpers import (
     DEVICE,
     Calls,
+    assert_conforms,
     assert_repeats_its_bits,
+    case_of,
     ends,
+    every_case,
     every_dtype,
     fp8_layer,
     layer_inputs,
@@ -26,8 +30,6 @@ from tests.kernels.helpers import (
 )
 
 ROWS, COLUMNS, BLOCKS = (1, 128), (128, 1), (128, 128)
-every_tile = pytest.mark.parametrize("tile", [ROWS, COLUMNS, BLOCKS], ids=str)
-both_scales = pytest.mark.parametrize("power_of_two", [False, True])
 both_sides = pytest.mark.parametrize("side", [kernels, twins.fp8], ids=["kernel", "twin"])
 SIZES = [0, 130, 0, 3, 128]  # Empty groups, a group of two tiles, and one that starts off a tile.
 # On a GPU, tensor cores keep about 14 bits within a step. The interpreter sums in float32.
@@ -38,26 +40,28 @@ if DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9):
     pytest.skip("this GPU has no FP8", allow_module_level=True)
 
 
-def awkward(dtype, rows=131, columns=260):
-    """Strided, with all-zero tiles, an outlier, subnormals and a wide range."""
-    x = randn(columns, rows).T * (3 * randn(rows, columns)).exp().clamp(max=1e3)
-    x[:128, 128:256] = 0
-    x[5, 7] = torch.finfo(dtype).max / 2
-    x[128:, 128:256] = torch.finfo(dtype).tiny * randn(rows - 128, 128) / 8
-    return x.to(dtype)
+@every_case("quantize_fp8", "grouped_mm_fp8")
+def test_it_conforms(operation, case):
+    found = assert_conforms(operation, case)
+    if operation == "quantize_fp8" and case.values not in ("nan", "inf"):
+        assert same_bits(found.values(), assert_conforms(operation, case, twins).values())
+
+
+@pytest.mark.gpu
+@every_case("quantize_fp8", "grouped_mm_fp8", real=True)
+def test_it_conforms_at_real_sizes(operation, case):
+    assert_conforms(operation, case)
 
 
 @every_dtype
-@every_tile
-@both_scales
-def test_quantisers_equal_their_twins_which_equal_torchs_cast(dtype, tile, power_of_two):
-    x = awkward(dtype)
-    with poisoned():
-        ours = dsv3_kernels.quantize_fp8(x, tile, power_of_two=power_of_two)
-    twin = twins.quantize_fp8(x, tile, power_of_two=power_of_two)
+@pytest.mark.parametrize("tiling", ["rows", "columns", "blocks"])
+@pytest.mark.parametrize("scales", ["", ", powers of two"])
+def test_quantisers_equal_their_twins_which_equal_torchs_cast(dtype, tiling, scales):
+    case = case_of("quantize_fp8", f"{tiling}: outliers and tiny values{scales}", dtype)
+    ours, twin = ([*assert_conforms("quantize_fp8", case, m).values()] for m in (ops, twins))
     assert same_bits(ours, twin)
-    assert same_bits((twin.values[: len(x)], twin.scales), by_tiles(x, tile, power_of_two))
-    assert numbers(ours, tile).isfinite().all()
+    wanted = by_tiles(arguments_of(case, DEVICE)["x"], case.tile, case.power_of_two)
+    assert same_bits((twin[0][: case.rows], twin[1]), wanted)
 
 
 def test_every_bfloat16_and_its_float32_neighbours_round_as_torch_does():
@@ -69,33 +73,6 @@ def test_every_bfloat16_and_its_float32_neighbours_round_as_torch_does():
     assert same_bits([ops.quantize_fp8(x).values], [x.cpu().to(E4M3)])
     codes = torch.arange(256).byte().view(E4M3)
     assert same_bits([twins.fp8.widen(codes)], [codes.float()])
-
-
-@both_sides
-@every_tile
-@both_scales
-@pytest.mark.parametrize("bad", [torch.nan, -torch.inf])
-def test_a_nan_or_an_infinity_is_not_hidden_and_stays_in_its_tile(side, tile, power_of_two, bad):
-    x = randn(130, 130)
-    x[3, 129] = bad
-    found = numbers(side.quantize_fp8(x, tile, power_of_two=power_of_two), tile)[:130]
-    assert found[3, 129].isnan()
-    assert found[:, :128].isfinite().all() and found[128:].isfinite().all()
-
-
-def test_column_tiles_never_straddle_two_experts():
-    offsets, x = ends(SIZES), randn(sum(SIZES) + 9, 20)
-    x[130:133] *= 1e6  # In its neighbour's tile, this would round the neighbour to zero.
-    x[-9:] = torch.nan
-    with poisoned():
-        ours = ops.quantize_fp8(x, COLUMNS, offsets=offsets)
-    assert same_bits(ours, twins.quantize_fp8(x, COLUMNS, offsets=offsets))
-    found = numbers(ours, COLUMNS).cpu()
-    for e, (first, end) in enumerate(pairwise([0, *offsets.tolist()])):
-        own = found[(first // 128 + e) * 128 :][: end - first]
-        assert torch.equal(own, numbers(by_tiles(x[first:end], COLUMNS, False), COLUMNS))
-        own.zero_()
-    assert not found.any()
 
 
 def assert_rounded_once(got, a, b):

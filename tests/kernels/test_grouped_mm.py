@@ -1,57 +1,47 @@
 import pytest
 import torch
 
-import dsv3_kernels
 from dsv3_kernels import ops, twins
+from dsv3_kernels.conformance.grouped import GroupedMm
+from dsv3_kernels.conformance.strides import LAYOUTS
 from tests.kernels.helpers import (
     Calls,
-    assert_matches_twin,
+    assert_conforms,
     assert_near,
+    case_of,
     ends,
+    every_case,
     every_dtype,
-    poisoned,
     randn,
     tiles_of,
 )
 
-# Tokens an expert in a real layer of 256, of which 19 were used; the zeros at the end are left out.
-SKEWED = [0, 872, 0, 874, 0, 876, 0, 903, 0, 906, 0, 883, 0, 887, 0, 799, 0, 888, 0, 827, 0, 803]
-SKEWED += [2048, 480, 0, 174, 0, 52, 0, 14, 0, 2, 0, 0, 2048, 0, 0, 0, 0, 0, 2048]
 
-
-def check(sizes, n, k, dtype=torch.float32, spare=0):
-    x, w = randn(sum(sizes) + spare, k, dtype=dtype), randn(len(sizes), n, k, dtype=dtype)
-    with poisoned():
-        return assert_matches_twin(lambda m, x, w: m.grouped_mm(x, w, ends(sizes)), x, w)
+@every_case("grouped_mm")
+def test_it_conforms(operation, case):
+    assert_conforms(operation, case)
 
 
 @every_dtype
 @pytest.mark.parametrize(
-    ("sizes", "n", "k"),
-    [([0, 0, 70], 16, 32), ([1], 24, 1025), ([0, 0], 16, 16), ([1, 0, 0, 2] * 3, 1, 1)],
-    ids=["all on one expert", "odd sizes", "no rows", "single columns"],
+    "name", ["empty experts", "all rows on one expert", "odd sizes", "no rows", "single columns"]
 )
-def test_matches_the_twin(sizes, n, k, dtype):
+def test_a_gpus_tiles_on_few_rows_and_odd_sizes(name, dtype):
     with tiles_of(90):
-        check(sizes, n, k, dtype)
+        assert_conforms("grouped_mm", case_of("grouped_mm", name, dtype))
 
 
-@every_dtype
-def test_empty_expert_gets_zero_weight_grad(dtype):
-    _, _, d_w = check([0, 5, 0, 3], 16, 32, dtype)
-    assert not d_w[::2].any()
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("name", ["NaN past the last offset", "NaN in one row"])
+def test_a_gpus_tiles_do_not_spread_a_nan(name, arch):
+    with tiles_of(arch):
+        assert_conforms("grouped_mm", case_of("grouped_mm", name, torch.float16))
 
 
-def test_skewed_routing():
-    check(SKEWED + [0] * (256 - len(SKEWED)), 16, 16)
-
-
-@pytest.mark.parametrize("experts", [160, 384, 600])
-def test_no_power_of_two_of_experts_is_assumed(experts):
-    sizes = [2 * (e % 53 == 0 or e == experts - 1) for e in range(experts)]
-    x, w = randn(sum(sizes), 8), randn(experts, 8, 8)
-    want = dsv3_kernels.twins.grouped_mm(x, w, ends(sizes))
-    assert_near(dsv3_kernels.grouped_mm(x, w, ends(sizes)), want, torch.float32)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_gpus_tiles_on_strided_operands(layout):
+    with tiles_of(90):
+        assert_conforms("grouped_mm", case_of("grouped_mm", f"strides: {layout}"))
 
 
 @pytest.mark.parametrize(
@@ -61,38 +51,13 @@ def test_no_power_of_two_of_experts_is_assumed(experts):
 )
 def test_every_tile_stops_at_its_groups_end(arch, choice, sizes):
     with tiles_of(arch, choice):
-        y, d_x, _ = check(sizes, 272, 80, torch.bfloat16, spare=3)
-    assert not y[-3:].any()
-    assert not d_x[-3:].any()
+        case = GroupedMm(groups=tuple(sizes), n=272, k=80, spare=3, dtype=torch.bfloat16)
+        assert_conforms("grouped_mm", case)
 
 
 def test_bands_of_tiles_cover_a_tall_group_once():
     with tiles_of(90):
-        check([3, 650], 80, 16)
-
-
-@pytest.mark.parametrize("arch", [80, 90])
-def test_nan_past_the_last_offset_or_in_a_neighbour_does_not_spread(arch):
-    x, w, upstream = (randn(*s, dtype=torch.float16) for s in [(20, 32), (2, 16, 32), (20, 16)])
-    x[:5] = x[12:] = upstream[:5] = upstream[12:] = torch.nan
-    with tiles_of(arch):
-        y = ops.grouped_mm(x.requires_grad_(), w.requires_grad_(), ends([5, 7]))
-        y.backward(upstream)
-    assert all(result.isfinite().all() for result in (y[5:], x.grad[5:], w.grad[1]))
-
-
-@pytest.mark.parametrize("view", ["transposed", "sliced", "misaligned", "expanded"])
-def test_strided_operands(view):
-    x, w = randn(48, 96, dtype=torch.bfloat16), randn(2, 32, 96, dtype=torch.bfloat16)
-    x, w = {
-        "transposed": (x.T.contiguous().T, w.mT.contiguous().mT),
-        "sliced": (x[:, 16:48], w[:, 16:, 32:64]),
-        "misaligned": (x[:, 1:33], w[..., ::3]),
-        "expanded": (x[:1].expand(48, 96), w[:1].expand(2, 32, 96)),
-    }[view]
-    with tiles_of(90):
-        assert_matches_twin(lambda m, x, w: m.grouped_mm(x, w, ends([30, 18])), x, w)
-        assert_matches_twin(lambda m, x, w: m.grouped_mm(x, w, ends([30, 18])).sum(0), x, w)
+        assert_conforms("grouped_mm", GroupedMm(groups=(3, 650), n=80, k=16))
 
 
 def test_offsets_beyond_the_rows_touch_no_other_memory():

@@ -13,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import dsv3_kernels
 from dsv3_kernels import ops
+from dsv3_kernels.conformance.strides import bits
 from dsv3_kernels.fp8 import ops as fp8
 from dsv3_kernels.interpreter import refusing_races, shuffled
 from dsv3_kernels.races import AccessLog, RaceError
@@ -20,7 +21,6 @@ from dsv3_kernels.target import INTERPRETED, Gpu, Target, pinned
 from tests.kernels.attention_cases import TINY, documents, gradients, problem
 from tests.kernels.helpers import (
     assert_repeats_its_bits,
-    bits,
     ends,
     fp8_layer,
     layer,

@@ -4,12 +4,16 @@ import pytest
 import torch
 
 from dsv3_kernels import ops, twins
+from dsv3_kernels.conformance.grouped import GroupedMm
 from tests.kernels.helpers import (
     DEVICE,
+    assert_conforms,
     assert_matches_twin,
     assert_near,
     assert_repeats_its_bits,
+    case_of,
     ends,
+    every_case,
     every_dtype,
     layer,
     layer_inputs,
@@ -19,8 +23,6 @@ from tests.kernels.helpers import (
     sunk_gradients,
     tiles_of,
 )
-from tests.kernels.test_grouped_mm import SKEWED, check
-from tests.kernels.test_routing import V3
 
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
@@ -29,18 +31,23 @@ LAYERS = {"v3": (4096, 7168, 2048, 8, 2), "v2-lite": (4096, 2048, 1408, 64, 6)}
 LAYERS |= {"prefill": (300, 2048, 1408, 64, 6), "decode": (2, 2048, 1408, 64, 6)}
 
 
+@every_case("grouped_mm", "route", real=True)
+def test_it_conforms(operation, case):
+    assert_conforms(operation, case)
+
+
 @pytest.mark.parametrize("choice", range(4))
 def test_every_tile_under_skewed_routing(choice):
-    x, w = randn(sum(SKEWED) + 77, 2048, dtype=BF16), randn(len(SKEWED), 1408, 2048, dtype=BF16)
-    x[-77:] = torch.nan
-    with tiles_of(0, choice), poisoned():
-        assert_matches_twin(lambda m, x, w: m.grouped_mm(x, w, ends(SKEWED)), x, w)
+    case = next(case for case in GroupedMm.real() if "skewed" in case.name)
+    with tiles_of(0, choice):
+        assert_conforms("grouped_mm", case.but(dtype=BF16))
 
 
 @every_dtype
 def test_odd_sizes_and_no_rows_launch(dtype):
-    check([0, 300, 0, 3], 24, 1025, dtype, spare=5)
-    check([0, 0], 32, 32, dtype)
+    odd = case_of("grouped_mm", "odd sizes", dtype).but(groups=(0, 300, 0, 3), spare=5)
+    assert_conforms("grouped_mm", odd)
+    assert_conforms("grouped_mm", case_of("grouped_mm", "no rows", dtype))
 
 
 @pytest.mark.parametrize("choice", range(2))
@@ -78,14 +85,6 @@ def test_routing_and_moving_past_2_to_the_31_elements():
     order, x = ops.sort(ids, 256), randn(37_450, 7168, dtype=BF16)
     assert all(map(torch.equal, order, twins.sort(ids, 256)))
     assert_near(ops.combine(ops.gather(x, order), order, weights), x, BF16)
-
-
-def test_grouped_routing():
-    logits, bias = randn(8192, 256), randn(256) / 50
-    ours, theirs = (module.route(logits, bias, **V3) for module in (ops, twins))
-    same = (ours[1] == theirs[1]).all(1)
-    assert same.float().mean() > 0.995  # Scores within a rounding of each other may swap.
-    assert_near(ours[0][same], theirs[0][same], torch.float32)
 
 
 def test_expert_147_lies_past_2_to_the_31_elements():

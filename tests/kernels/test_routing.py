@@ -1,32 +1,17 @@
-from math import inf, nan
-
 import numpy as np
 import pytest
 import torch
 
 from dsv3_kernels import ops, twins
-from tests.kernels.helpers import DEVICE, assert_matches_twin, every_dtype, randn, tiles_of
+from tests.kernels.helpers import DEVICE, assert_conforms, every_case, randn, tiles_of
 
 both = pytest.mark.parametrize("module", [ops, twins], ids=["triton", "twin"])
-V3 = {"top_k": 8, "n_group": 8, "topk_group": 4, "scale": 2.5}
-V2 = {"top_k": 6, "n_group": 8, "topk_group": 3, "scoring": "softmax", "group_score": "max"}
-ROUTERS = {
-    "v3": (256, V3),
-    "v2, groups of 20": (160, V2 | {"normalize": False}),
-    "kimi, no power of two": (384, {"top_k": 6}),
-    "3 groups": (15, {"top_k": 5, "n_group": 3, "topk_group": 2, "scoring": "softmax"}),
-    "groups of one": (4, {"top_k": 2, "n_group": 4, "topk_group": 2}),
-}
 
 
-@every_dtype
-@pytest.mark.parametrize(("experts", "options"), ROUTERS.values(), ids=ROUTERS)
-def test_choices_weights_and_gradient_match_the_twin(experts, options, dtype):
-    logits, bias = randn(experts, 11, dtype=dtype).T, randn(experts) / 50
+@every_case("route")
+def test_it_conforms(operation, case):
     with tiles_of(90):
-        assert_matches_twin(lambda m, x: m.route(x, bias, **options)[0], logits)
-        chosen = ops.route(logits, bias, **options)[1]
-    assert torch.equal(chosen, twins.route(logits, bias, **options)[1])
+        assert_conforms(operation, case)
 
 
 @both
@@ -37,48 +22,6 @@ def test_a_worked_example(module, group_score, expected):
     weights, chosen = module.route(scores.logit(), None, **options)
     assert chosen.tolist() == [expected]
     torch.testing.assert_close(weights, 2 * scores[:, expected] / scores[:, expected].sum())
-
-
-@both
-def test_dropped_groups_stay_dropped_when_all_biased_scores_are_negative(module):
-    logits = randn(9, 256)
-    chosen = module.route(logits, torch.full((256,), -2.0, device=DEVICE), **V3)[1]
-    assert torch.equal(chosen, module.route(logits, None, **V3)[1])
-
-
-@both
-def test_bias_keeps_float32_beside_bfloat16_logits(module):
-    logits = torch.zeros(1, 2, dtype=torch.bfloat16, device=DEVICE)
-    bias = torch.tensor([7.00, 7.01], device=DEVICE)
-    weights, chosen = module.route(logits, bias, top_k=1, normalize=False)
-    assert (chosen.item(), weights.item(), weights.dtype) == (1, 0.5, torch.float32)
-
-
-@both
-def test_ties_go_to_the_lower_expert_and_group(module):
-    logits = torch.zeros(2, 24, device=DEVICE)
-    logits[1, 18:] = 1
-    chosen = module.route(logits, None, top_k=8, n_group=4, topk_group=2)[1]
-    assert chosen.tolist() == [list(range(8)), [*range(18, 24), 0, 1]]
-
-
-@both
-@pytest.mark.parametrize("scoring", ["sigmoid", "softmax"])
-def test_nan_and_inf_keep_ids_valid_and_the_nan_shows(module, scoring):
-    logits = randn(6, 160)
-    logits[0], logits[1, 157], logits[2], logits[3], logits[4, ::2] = nan, nan, inf, -inf, -inf
-    weights, chosen = module.route(logits, randn(160), **V2 | {"scoring": scoring})
-    assert all(len(set(row)) == 6 and set(row) <= set(range(160)) for row in chosen.tolist())
-    assert weights[:2].isnan().any(1).all()
-    assert weights[4:].isfinite().all()
-
-
-@both
-def test_no_tokens(module):
-    logits = randn(0, 256).requires_grad_()
-    weights, chosen = module.route(logits, None, **V3)
-    weights.sum().backward()
-    assert (weights.shape, chosen.shape, logits.grad.shape) == ((0, 8), (0, 8), (0, 256))
 
 
 @both

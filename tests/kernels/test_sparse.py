@@ -12,9 +12,12 @@ from dsv3_kernels.target import Target, pinned
 from tests.kernels.helpers import (
     DEVICE,
     Calls,
+    assert_conforms,
     assert_matches_twin,
     assert_near,
     assert_repeats_its_bits,
+    case_of,
+    every_case,
     every_dtype,
     outcome,
     poisoned,
@@ -93,34 +96,29 @@ def test_chunks_that_cross_sequences_and_end_short(monkeypatch):
     check_all(2, 17, 17, 13, 4, 16, 16, torch.float32)
 
 
-def test_the_choice_stays_within_each_querys_range():
+@every_case("index_topk", "sparse_attention")
+def test_it_conforms(operation, case):
+    assert_conforms(operation, case)
+
+
+@pytest.mark.gpu
+@every_case("index_topk", "sparse_attention", real=True)
+def test_it_conforms_at_real_sizes(operation, case):
+    assert_conforms(operation, case)
+
+
+def test_a_range_may_reach_past_the_keys():
     q, k, weights = indexer(2, 40, 70, 2, 4)
     first, last = torch.randint(-5, 80, (2, 2, 40), device=DEVICE, dtype=torch.int32)
-    for top_k in 1, 9, 100:
-        with poisoned():
-            got = dsv3_kernels.index_topk(q, k, weights, top_k, first, last)
-        assert got.equal(twins.index_topk(q, k, weights, top_k, first, last))
-
-
-@both
-def test_ties_go_to_the_lower_index_and_neighbouring_floats_are_no_tie(module):
-    def best(keys, weight, top_k):
-        k = torch.tensor(keys, device=DEVICE)[None, :, None]
-        q = torch.ones(1, 1, 1, 1, device=DEVICE)
-        return module.index_topk(q, k, weight * q[0], top_k).flatten().tolist()
-
-    assert best([1.0, 2.0, 1.0, 1.0, 2.0], 1, 3) == [0, 1, 4]
-    assert best([1.0, 1.0, 1 + 2**-23, 1 - 2**-24], 1, 2) == [0, 2]
-    assert best([1.0, 1.0, 1 + 2**-23, 1 - 2**-24], -1, 2) == [0, 3]
-    assert best([3.0, -1.0, 0.0, -2.0, 1.0], -1, 2) == [1, 2]
-    assert best([1.0, torch.nan, 5.0, torch.nan], 1, 3) == [1, 2, 3]
+    with poisoned():
+        got = dsv3_kernels.index_topk(q, k, weights, 9, first, last)
+    assert got.equal(twins.index_topk(q, k, weights, 9, first, last))
 
 
 def test_ties_across_a_gpus_blocks_of_scores():
-    q, k, weights = indexer(1, 3, 2100, 16, 16, BF16)
-    k[:, 3:2090] = k[:, 2:3]
+    case = case_of("index_topk", "ties across tiles").but(heads=16, top_k=2070)
     with tiles_of(90):
-        assert ops.index_topk(q, k, weights, 2070).equal(twins.index_topk(q, k, weights, 2070))
+        assert_conforms("index_topk", case)
 
 
 def test_views_of_a_cache_whose_other_rows_hold_nan():

@@ -13,14 +13,15 @@ def example(name):
     return runpy.run_path(str(ROOT / "examples" / name))["main"]
 
 
-def test_the_kernel_check_passes_and_catches_a_lost_gradient(capsys):
-    main = example("check_kernel.py")
-    assert main() == 0 and capsys.readouterr().out.count("ok") == 12
-    right = main.__globals__["my_experts"]
-    main.__globals__["my_experts"] = lambda x, w, *rest: right(x, w.detach() + 0 * w, *rest)
-    assert main() == 1
-    wrong = [line for line in capsys.readouterr().out.splitlines() if "WRONG" in line]
-    assert len(wrong) == 2 and all("gradient of weights" in line for line in wrong)
+@pytest.mark.parametrize(("lost", "status"), [("", 0), ("out[first + 64 : end][:1] = 0", 1)])
+def test_the_kernel_check_passes_and_catches_a_lost_row(lost, status, tmp_path):
+    text = (ROOT / "examples/check_kernel.py").read_text()
+    (script := tmp_path / "mine.py").write_text(
+        text.replace("first = end", f"{lost}\n        first = end")
+    )
+    done = run([sys.executable, script, "--dtype", "bfloat16", "--out", tmp_path])
+    assert done.returncode == status, done.stderr
+    assert ("fails with 65 rows in a group" in done.stdout) == bool(lost)
 
 
 def test_fine_tuning_lowers_the_loss_on_its_text(short_run, tmp_path):

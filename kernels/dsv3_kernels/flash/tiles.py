@@ -124,7 +124,6 @@ WIDE = {
     },
 }
 GENERAL = [Tile(32, 16, 8, 1, step=16, columns=64)]  # For float32, and odd widths and strides.
-INTERPRETED = [Tile(256, 256, 4, 1)]
 
 
 def launch_fastest(
@@ -137,7 +136,10 @@ def launch_fastest(
 ) -> None:
     """`operands` begin with q and k. Short rows are too quick to time, and take the first tile."""
     regular = operands[0].itemsize == 2 and all(map(_is_aligned, operands))
-    tiles = _candidates(target, kernel, widths, regular)
+    if not target.arch:
+        run(_interpreted(kernel, operands[0].shape[1], operands[1].shape[1]))
+        return
+    tiles = _offered(family_of(target, NARROW[kernel]), kernel, widths) if regular else GENERAL
     if len(tiles) == 1 or operands[1].shape[1] < LONG:
         run(tiles[0])
     else:
@@ -145,10 +147,11 @@ def launch_fastest(
         run(target.choose(key, tiles, run))
 
 
-def _candidates(target: Target, kernel: str, widths: Widths, regular: bool) -> Sequence[Tile]:
-    if not target.arch:
-        return INTERPRETED
-    return _offered(family_of(target, NARROW[kernel]), kernel, widths) if regular else GENERAL
+def _interpreted(kernel: str, queries: int, keys: int) -> Tile:
+    """The interpreter pays for each step and for each element, so its tile fits the problem."""
+    down = min(max(power_of_two(queries), 16), 512)
+    across = min(max(power_of_two(keys), 16), 2**18 // down, 2048)
+    return Tile(across, down, 4, 1) if kernel == "key_grad" else Tile(down, across, 4, 1)
 
 
 @lru_cache(256)

@@ -68,7 +68,6 @@ SOME = [Tile(64, 128, 64, 4, 3, residents=2)]
 FEW = [Tile(16, 64, 128, 4, 3, residents=2)]
 SHORT = [Tile(64, 128, 32, 4, 3, residents=3)]  # For a weight gradient, which sums over the rows.
 GENERAL = [Tile(64, 64, 32, 8, 2)]  # For float32, and for odd sizes and strides.
-INTERPRETED = [Tile(256, 256, 128, 4, 1)]
 
 
 def candidates(
@@ -83,8 +82,10 @@ def candidates(
 
     Only a loop with one product may be flattened: with two, ptxas waits after every MMA.
     """
-    if not target.arch:
-        return tuple(INTERPRETED)
+    if not target.arch:  # The interpreter pays for each step and for each element.
+        rows = min(max(power_of_two(int(2 * rows_each)), 32), 256)
+        m, k = (512, rows) if sums_rows else (rows, 512)
+        return (Tile(m, 512, k, 4, 1, slice=512),)
     if operands[0].itemsize != 2 or not all(map(is_aligned, operands)):
         return tuple(GENERAL)
     family = family_of(target, MANY)
