@@ -19,7 +19,6 @@ def conform(tmp_path, monkeypatch, capsys):
     """Runs the command on a function, and gives its exit status and JSON."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
 
     def run(function, *flags, operation="grouped_mm"):
         monkeypatch.setattr(twins, "tried", function, raising=False)
@@ -55,6 +54,13 @@ def test_torchs_grouped_mm_leaves_garbage_and_refuses_a_zero_stride_gradient(con
     assert "raises RuntimeError in backward" in crash and "zero-stride gradient" in crash
 
 
+def test_torchs_grouped_mm_needs_aligned_sizes(conform):
+    _, cases = conform(lambda x, w, ends: F.grouped_mm(x, w.mT, offs=ends), "--dtype=bfloat16")
+    cause = next(case["cause"] for case in cases if case["name"] == "odd sizes (bfloat16)")
+    assert "columns of x (K)" in cause and "a multiple of 8" in cause
+
+
+@pytest.mark.sweep
 def test_the_saved_script_fails_until_the_fault_is_mended(conform, tmp_path):
     source = "from tests.conformance.faulty import drops_row_65 as mm\n"
     (module := tmp_path / "own_gemm.py").write_text(source)

@@ -25,7 +25,9 @@ def test_every_public_function_has_cases_with_names_of_their_own():
         assert all(case.valid() for case in kind.real())
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize(  # Only long sums show a 16-bit accumulator, and they shrink slowly.
+    "name", [pytest.param(n, marks=[pytest.mark.sweep] * (": sums " in n)) for n in FAULTS]
+)
 def test_the_first_cause_fits_the_fault(name):
     operation, function, cause, dtype = FAULTS[name]
     found = outcomes(function, OPERATIONS[operation].all(getattr(torch, dtype)), "cpu")

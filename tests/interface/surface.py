@@ -35,6 +35,7 @@ DOCUMENTS = {
     "memory": f"memory {SMALL} --backend torch --gpu-memory 0.001",
     "plan": f"plan {SMALL} --backend torch --world-size 1 --recompute none --top 1",
     "bench": "bench routing --model tiny --device cpu --batch-size 1 --seq-len 8 --repeats 2",
+    "conform": "conform route dsv3_kernels.twins:route --dtype float32 --device cpu",
     "checkpoint audit": "checkpoint audit TMP/run/model",
     "checkpoint convert": "checkpoint convert TMP/run/model TMP/converted",
     "train --lora-rank": f"train --model TMP/run {SMALL} --steps 1 --lora-rank 1 --out TMP/lora",

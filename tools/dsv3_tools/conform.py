@@ -108,7 +108,7 @@ def _load(spec: str, device: str | None) -> tuple[str, "Function"]:
     if device == "cuda" and not torch.cuda.is_available():
         raise UsageError("torch sees no CUDA GPU here. Use --device cpu.")
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if device == "cpu":
+    if device == "cpu" and "triton" not in sys.modules:
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
     function = imported(spec)
     if not callable(function):
@@ -241,7 +241,9 @@ def _folders(spec: str) -> list[str]:
     """The current folder, and the one on the path that the function's module came from."""
     name = spec.partition(":")[0]
     file = Path(getattr(sys.modules[name], "__file__", None) or "").absolute()
-    roots = file.parents[name.count(".") + (file.stem == "__init__") :][:1] if file.is_file() else ()
+    roots = (
+        file.parents[name.count(".") + (file.stem == "__init__") :][:1] if file.is_file() else ()
+    )
     return [*dict.fromkeys(map(str, [Path.cwd(), *roots]))]
 
 

@@ -5,6 +5,7 @@ wrong; the options that the failure needs; the size of the errors; and the sizes
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from dsv3_kernels.conformance.case import Case
 from dsv3_kernels.conformance.checking import UPSTREAM, Failure
 from dsv3_kernels.conformance.shrinking import options_of
 from dsv3_kernels.conformance.strides import FAR, LAYOUTS
+from dsv3_kernels.conformance.tolerance import WORST
 
 LOST_PRECISION = "Lost precision"
 _EDGE = "A tile's edge is mishandled"
@@ -105,7 +107,8 @@ def _by_errors(
     if _distance(found, factor * expected.value) < _distance(found, expected.value) / 5:
         return f"It is off by a constant factor of {factor:.4g}." if factor else "It is all zeros."
     sizes = _by_sizes(small[0], passes)
-    if is_small(failure) and is_small(small[1]) and not sizes.startswith(_EDGE):
+    at_an_edge = sizes.startswith(_EDGE) and failure.excess.units > WORST
+    if is_small(failure) and is_small(small[1]) and not at_an_edge:
         if failure.found[failure.subject].dtype == torch.float32:
             return f"{LOST_PRECISION}: it rounds to fewer bits than float32, as to TF32 or 16 bits."
         return f"{LOST_PRECISION}: it accumulates in 16 bits, or rounds its results badly."
@@ -122,13 +125,13 @@ def _by_sizes(case: Case, passes: Callable[[Case], bool]) -> str:
     sizes = {name: getattr(case, name) for name in case.SIZES}
     largest = {name: max(n, default=0) if isinstance(n, tuple) else n for name, n in sizes.items()}
     groups = sizes.get("groups", ())
-    for name, n in sorted(largest.items(), key=lambda item: (item[1] % 16 > 4, -item[1])):
-        noun, less = case.SIZES[name].noun, _each(sizes[name], lambda m, n=n: m - (m == n))
-        if n > 8 and case.SIZES[name].tiled and passes(case.but(**{name: less})):
-            edge = (
-                _EDGE if n % 32 == 1 or n in (16, 17, 32, 64, 128, 256) else "A size is mishandled"
-            )
-            return f"{edge}: it fails with {n} {noun}, and passes with {n - 1}."
+    for name, most in sorted(largest.items(), key=lambda item: (item[1] % 16 > 4, -item[1])):
+        # Just past an edge, the fault may show in a gradient alone, which shrinking passes over.
+        for n in range(most, max(most - 4, 8), -1) if case.SIZES[name].tiled else ():
+            if passes(case.but(**{name: _each(sizes[name], partial(min, n - 1))})):
+                edge = n % 32 == 1 or n in (16, 17, 32, 64, 128, 256)
+                words = f"it fails with {n} {case.SIZES[name].noun}, and passes with {n - 1}."
+                return f"{_EDGE if edge else 'A size is mishandled'}: {words}"
     if len(groups) > 8:
         return f"Many experts are mishandled: it fails with {len(groups)}."
     if (groups and not any(groups)) or 0 in [sizes.get(n) for n in ("tokens", "queries", "rows")]:
@@ -136,12 +139,19 @@ def _by_sizes(case: Case, passes: Callable[[Case], bool]) -> str:
     if 0 in groups:
         return "An empty expert is mishandled."
     tiled = [name for name, size in case.SIZES.items() if size.tiled]
-    whole = {name: _each(sizes[name], lambda n: -(-n // 128) * 128) for name in tiled}
-    if passes(case.but(**whole)):
-        odd = [name for name in tiled if not passes(case.but(**whole | {name: sizes[name]}))]
-        nouns = " or ".join(case.SIZES[name].noun for name in odd) or "rows and columns"
-        return f"Odd sizes are mishandled: it passes where the {nouns} fill whole tiles of 128."
+    for tile in 4, 8, 16, 32, 64, 128:
+        whole = {name: _each(sizes[name], partial(_rounded_up, tile)) for name in tiled}
+        if passes(case.but(**whole)):
+            odd = [name for name in tiled if not passes(case.but(**whole | {name: sizes[name]}))]
+            nouns = " and the ".join(case.SIZES[name].noun for name in odd) or "sizes"
+            return (
+                f"Odd sizes are mishandled: it passes where the {nouns} are a multiple of {tile}."
+            )
     return ""
+
+
+def _rounded_up(tile: int, size: int) -> int:
+    return -(-size // tile) * tile
 
 
 def _each(sizes: Any, change: Callable[[int], int]) -> Any:

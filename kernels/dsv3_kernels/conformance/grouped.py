@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from random import Random
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ class GroupedMm(Case):
     values: str = "normal"
 
     POSITIONAL = 3
-    DIFFERENTIABLE = ("x", "w")
+    DIFFERENTIABLE: ClassVar[tuple[str, ...]] = ("x", "w")
     SIZES = {
         "k": Size("columns of x (K)"),
         "n": Size("columns of the output (N)"),

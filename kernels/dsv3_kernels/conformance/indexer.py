@@ -75,7 +75,7 @@ class IndexTopk(Case):
         own = torch.arange(self.prefix, keys).expand(rows)
         last = (draw.uniform(*rows) * keys).int() if self.last else None
         first = (draw.uniform(*rows) * (own + 1)).int() if self.first else None
-        given = {"q": q.to(self.dtype), "k": k.to(self.dtype), "weights": weights}
+        given: Arguments = {"q": q.to(self.dtype), "k": k.to(self.dtype), "weights": weights}
         given = given | {"top_k": self.top_k, "first_keys": first, "last_keys": last}
         if self.values == "hidden nan":
             given["k"][~self._seen(given).any(1)] = torch.nan

@@ -56,6 +56,8 @@ def smallest(case: Case, failure: Failure, fails: Fails) -> tuple[Case, Failure]
 
     def attempt(name: str, value: Any) -> bool:
         nonlocal case, failure
+        if isinstance(value, tuple) and any(getattr(case, name)) and not any(value):
+            return False  # No rows at all is a hazard of its own.
         if again := fails(other := case.but(**{name: value}), failure):
             case, failure = other, again
         return bool(again)

@@ -137,7 +137,7 @@ def launch_fastest(
     """`operands` begin with q and k. Short rows are too quick to time, and take the first tile."""
     regular = operands[0].itemsize == 2 and all(map(_is_aligned, operands))
     if not target.arch:
-        run(_interpreted(kernel, operands[0].shape[1], operands[1].shape[1]))
+        run(_interpreted(kernel, operands[0].shape[1], operands[1].shape[1], widths))
         return
     tiles = _offered(family_of(target, NARROW[kernel]), kernel, widths) if regular else GENERAL
     if len(tiles) == 1 or operands[1].shape[1] < LONG:
@@ -147,10 +147,11 @@ def launch_fastest(
         run(target.choose(key, tiles, run))
 
 
-def _interpreted(kernel: str, queries: int, keys: int) -> Tile:
+def _interpreted(kernel: str, queries: int, keys: int, widths: Widths) -> Tile:
     """The interpreter pays for each step and for each element, so its tile fits the problem."""
-    down = min(max(power_of_two(queries), 16), 512)
-    across = min(max(power_of_two(keys), 16), 2**18 // down, 2048)
+    most = min(2**20 // power_of_two(max(widths)), 2048)  # Triton's limit for a block's elements.
+    down = min(max(power_of_two(queries), 16), 512, most)
+    across = min(max(power_of_two(keys), 16), 2**18 // down, most)
     return Tile(across, down, 4, 1) if kernel == "key_grad" else Tile(down, across, 4, 1)
 
 
