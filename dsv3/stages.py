@@ -26,6 +26,11 @@ class Stage(NamedTuple):
 RunStage = Callable[[Stage, Tensor | None], Tensor]  # None stands for the tokens' embedding.
 
 
+def call(layer: nn.Module, *args: Any) -> Any:
+    """`operator.call`, which torch's compiler can't trace."""
+    return layer(*args)
+
+
 class Layers(nn.ModuleDict):
     """The layers by index, as a string or an integer. A pipeline stage holds only its own.
 
@@ -52,7 +57,7 @@ class Layers(nn.ModuleDict):
     def _key(self, index: str | int) -> str:
         if isinstance(index, str):
             return index
-        return str(operator.index(index) + self._end() * bool(index < 0))
+        return str(operator.index(index) + (self._end() if index < 0 else 0))
 
     def _end(self) -> int:
         return max(map(int, self), default=-1) + 1

@@ -263,6 +263,10 @@ def apply_to_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], A
     module._apply(change)
 
 
+def compiler_errors() -> type[Exception]:
+    return torch._dynamo.exc.TorchDynamoException
+
+
 def many_graphs() -> Any:
     """A context in which one function may be compiled for more than eight kinds of arguments."""
     return torch._dynamo.config.patch(recompile_limit=256)

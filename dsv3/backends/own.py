@@ -1,11 +1,16 @@
 """A user's subclass of a backend: what it may override, and where it is refused."""
 
 import inspect
+from collections.abc import Callable
 from difflib import get_close_matches
+from typing import Any
+
+import torch
 
 import dsv3_kernels
 from dsv3.backends.eager import OPERATIONS, Backend
 from dsv3.errors import UsageError
+from dsv3.torch_private import compiler_errors
 
 
 def checked(backend: Backend) -> Backend:
@@ -54,6 +59,23 @@ def label(backend: Backend) -> str:
         return backend.built_in.name
     own = ", ".join(overridden(backend))
     return f"{type(backend).__name__} ({backend.built_in.name}, with its own {own})"
+
+
+def compiled(function: Callable[..., Any], backend: Backend, **options: Any) -> Callable[..., Any]:
+    """`torch.compile`. Where it fails on a user's backend, the error says what that must do."""
+    graph = torch.compile(function, **options)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return graph(*args, **kwargs)
+        except compiler_errors() as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise UsageError(
+                f"compile can't trace {label(backend)} as one graph. Register your kernel with "
+                f"torch.library.custom_op and a fake, or go without compile. ({cause})"
+            ) from error
+
+    return run if overridden(backend) else graph
 
 
 def refuse(backend: Backend, operations: tuple[str, ...], feature: str, fix: str) -> None:

@@ -22,6 +22,7 @@ from dsv3.torch_private import uncompiled
 Runs = tuple[Activations, Activations, dict[str, float], Activations]
 
 
+@torch.inference_mode(False)
 def compare(
     reference: DeepseekV3,
     other: nn.Module | str | Path,
@@ -162,7 +163,7 @@ def _checked(tokens: Tensor | None, reference: DeepseekV3) -> Tensor:
     fits = isinstance(tokens, Tensor) and tokens.ndim == 2 and not tokens.is_floating_point()
     if tokens is None or not (fits and tokens.numel()):
         raise UsageError("tokens must be a tensor of integers, [sequences, length].")
-    if not 0 <= (tokens := tokens.long()).min() <= tokens.max() < vocabulary:
+    if not 0 <= (tokens := tokens.to(torch.int64, copy=True)).min() <= tokens.max() < vocabulary:
         raise UsageError(f"tokens must be from 0 to {vocabulary - 1}, the model's vocabulary.")
     return tokens
 

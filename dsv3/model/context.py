@@ -68,7 +68,8 @@ class Context:
         if not config.index_topk:
             return None if first_keys is None else Mask(first_keys)
         shared = None if config.has_indexer(index) else self.chosen
-        return Selection(first_keys, shared, dense=self.length <= config.index_topk)
+        known = isinstance(self.length, int)  # An exported program may be for any length.
+        return Selection(first_keys, shared, dense=known and self.length <= config.index_topk)
 
     def attended(self, index: int, core: Mask) -> None:
         if isinstance(core, Selection):  # Recomputation keeps the core, and chooses again.

@@ -1,6 +1,5 @@
 """The whole model. Modules and weights are named as in the published checkpoints."""
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from dsv3.model.init import init_weights
 from dsv3.model.layers import Embedding, Linear, RMSNorm
 from dsv3.model.roles import roles_of
 from dsv3.model.router import Router
-from dsv3.stages import Layers, Stage
+from dsv3.stages import Layers, Stage, call
 
 
 class Decoder(nn.Module):
@@ -63,7 +62,7 @@ class DeepseekV3(nn.Module):
         self.model = Decoder(config, self.backend)
         self.fan_out = nn.Identity()
         self.new_context: Callable[[DeepseekV3], Context] = Context
-        self.call_layer: Callable[..., Any] = operator.call  # Activation checkpointing's seam.
+        self.call_layer: Callable[..., Any] = call  # Activation checkpointing's seam.
         self.lm_head = Linear(config.hidden_size, config.vocab_size, self.backend)
         if config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dsv3.backends import own
 from dsv3.backends.fast import attend_after_prefix
 from dsv3.errors import UsageError
 from dsv3.fp8.backend import Fp8Backend
@@ -31,8 +32,8 @@ def compile_blocks(model: DeepseekV3, parallel: Parallel, device: torch.device) 
     tokens_travel = not experts_follow_tp(parallel) and parallel.mesh["ep_etp"].size > 1
     torch.compiler.allow_in_graph(attend_after_prefix)
     # The weights are arguments, so blocks of one kind share a graph.
-    fixed = torch.compile(_call, fullgraph=True, dynamic=False)
-    growing = torch.compile(_call_with_any_rows, fullgraph=True, dynamic=True)
+    fixed = own.compiled(_call, backend, fullgraph=True, dynamic=False)
+    growing = own.compiled(_call_with_any_rows, backend, fullgraph=True, dynamic=True)
     for block in model.model.layers.values():
         for module in block.modules():
             if hasattr(module, "backend"):

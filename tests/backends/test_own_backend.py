@@ -176,6 +176,13 @@ def test_compiled_blocks_use_the_override():
     assert all(map(close, step(model), step(model_with(altered("Backend", "grouped_mm")))))
 
 
+@pytest.mark.sweep
+def test_compile_names_an_override_that_it_cannot_trace():
+    model = dsv3.parallelize(model_with(Mine), dsv3.Layout(compile=True))
+    with pytest.raises(UsageError, match=r"can't trace Mine \(torch, with its own grouped_mm"):
+        step(model)
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [

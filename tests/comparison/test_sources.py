@@ -40,7 +40,8 @@ def test_a_users_kernel_is_named_and_neither_model_changes(reference):
     assert other(TOKENS).equal(logits) and other.training
     assert all(a is b for a, b in zip(before, reference.parameters(), strict=True))
     assert all(p.grad is None for p in (*before, *other.parameters()))
-    assert dsv3.compare(reference, other, TOKENS, tolerance=100).first is None
+    with torch.inference_mode():
+        assert dsv3.compare(reference, other, TOKENS + 0, tolerance=100).first is None
 
 
 def test_frozen_recomputed_and_compiled_wrappers_are_seen_through(reference):
@@ -139,4 +140,4 @@ def test_the_command_names_and_draws_a_fault(tmp_path, capsys):
     flags = f"--backend tests.backends.own_backends:Wrong --plot {tmp_path}/errors.svg"
     assert main(f"{SHORT} {flags}".split()) == 1
     assert f"off in forward is {SPARSE}.mlp.experts." in capsys.readouterr().out
-    assert f"forward: {SPARSE}.mlp.experts is off" in (tmp_path / "errors.svg").read_text()
+    assert f"{SPARSE}.mlp.experts is off" in (tmp_path / "errors.svg").read_text()

@@ -36,15 +36,18 @@ DOCUMENTS = {
     "plan": f"plan {SMALL} --backend torch --world-size 1 --recompute none --top 1",
     "bench": "bench routing --model tiny --device cpu --batch-size 1 --seq-len 8 --repeats 2",
     "conform": "conform route dsv3_kernels.twins:route --dtype float32 --device cpu",
+    "compare": f"compare {SMALL} --device cpu",
+    "dump": f"dump route {SMALL} --device cpu --out TMP/dump.safetensors",
     "checkpoint audit": "checkpoint audit TMP/run/model",
     "checkpoint convert": "checkpoint convert TMP/run/model TMP/converted",
     "train --lora-rank": f"train --model TMP/run {SMALL} --steps 1 --lora-rank 1 --out TMP/lora",
     "checkpoint merge": "checkpoint merge TMP/run TMP/lora TMP/merged",
     "plot": "plot loss TMP/run --out TMP/loss.svg",
 }
-RECORDED = "linears", "collectives", "to_dict"
+RECORDED = "linears", "attention", "collectives", "to_dict"
 # Keys that are data, not names of fields.
-OPEN_TABLES = {"placements", "versions", "peaks", "dtypes", "collective_bytes", "layers"}
+OPEN_TABLES = {"arguments", "tensors"}
+OPEN_TABLES |= {"placements", "versions", "peaks", "dtypes", "collective_bytes", "layers"}
 
 
 def python_names():
@@ -74,6 +77,8 @@ def python_names():
         found["dsv3.record_routing ->"] = [n for n in vars(type(seen)) if not n.startswith("_")]
     with dsv3.record(torch.nn.Linear(1, 1)) as report:
         found["dsv3.record ->"] = [n for n in dir(report) if n in RECORDED]
+    compared = dsv3.compare(trainer.model, trainer.model, tokens, backward=False)
+    found["dsv3.compare ->"] = [n for n in dir(compared) if n.startswith(("first", "to_dict"))]
     return found
 
 

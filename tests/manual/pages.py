@@ -1,7 +1,7 @@
 """The code blocks of the README and the manual.
 
 `<!-- not run: REASON -->` above a block keeps it from running, and `<!-- ranks: 2 -->` runs Python
-under torchrun.
+under torchrun. A block whose first line is `# NAME.py` is written to that file.
 """
 
 import re

@@ -60,6 +60,8 @@ def test_its_blocks_run_in_order(page, whole, short_run, tmp_path, monkeypatch):
         if block.note.startswith("ranks") and whole:
             Path("script.py").write_text(block.text)
             shell(f"torchrun --nproc-per-node {block.note.split()[-1]} script.py")
+        elif named := re.match(r"# (\w+\.py)\n", block.text):
+            Path(named[1]).write_text(block.text)
         elif block.language == "python" and not block.note:
             exec(compile(block.text, page.name, "exec"), names)
         elif block.language == "toml":

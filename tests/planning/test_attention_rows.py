@@ -5,7 +5,7 @@ import pytest
 from dsv3_tools.__main__ import main
 
 V3 = "layouts --model deepseek-v3 --layers 0 --batch-size 1 --seq-len 512 --tp 2 --backend triton"
-TINY = "layouts --layers 1 --batch-size 1 --seq-len 16 --backend torch --device cpu"
+TINY = "layouts --filter layers.1. --batch-size 1 --seq-len 16 --backend torch --device cpu"
 
 
 def rows_of(command, capsys):

@@ -50,8 +50,6 @@ def run(args: Namespace) -> int:
     file = user_path(args.other) if args.other not in (None, "transformers") else None
     _check(args, file)
     setup = set_up(args)
-    import torch
-
     from dsv3.comparison.api import compare
     from dsv3.parallel.build import build
 
@@ -72,8 +70,7 @@ def run(args: Namespace) -> int:
         other = model = setup.model()
         about = setup.describe(model, length)
     say(f"Comparing {about} with the eager backend in float32, on {args.model}", aside=True)
-    with torch.no_grad():
-        report = compare(reference, other, tokens, backward=args.backward, tolerance=args.tolerance)
+    report = compare(reference, other, tokens, backward=args.backward, tolerance=args.tolerance)
     print_json(report.to_dict()) if args.json else say(str(report))
     if args.save and tokens is not None:
         _save(user_path(args.save), reference, tokens, args.backward)

@@ -47,7 +47,8 @@ def index_topk(
         scores = torch.einsum("bsh,bsht->bst", weights.type_as(k), products)
         seen = (places >= first[..., None]) & (places <= last[..., None])
         scores = scores.clamp(min=torch.finfo(scores.dtype).min).where(seen, -torch.inf)
-        best = scores.argsort(dim=-1, descending=True, stable=True)[..., :top_k]
+        best = scores.argsort(dim=-1, descending=True, stable=True)
+        best = best.index_select(-1, torch.arange(min(top_k, length), device=q.device))
         best = best.where(seen.gather(-1, best), length).sort().values
         return best.where(best < length, -1).int()
 
@@ -113,6 +114,8 @@ def _by_blocks(
 ) -> Tensor:
     """Joins `block(*parts, keys)` over blocks of queries, each of which takes `each` elements."""
     rows, queries = of_queries[0].shape[:2]
+    if not isinstance(rows * queries, int):  # Exported for any size, it can't count its blocks.
+        return block(*of_queries, keys)
     room = min(max(LEAST, queries * keys.shape[1] // 8), MOST // max(rows, 1))
     size = max(room // max(each, 1), 1)
     if keys.is_meta and queries > size and not (torch.compiler.is_compiling() or recording()):

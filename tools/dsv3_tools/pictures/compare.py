@@ -25,9 +25,11 @@ def draw(figure: Figure, report: dict[str, Any]) -> None:
         ticks = range(0, len(rows), -(-len(rows) // 16))
         axes.set_xticks(ticks, [names[n] for n in ticks], rotation=90 * (len(rows) > 4))
         first = report[f"first_{phase}"]
-        axes.set_title(f"{phase}: {printable(first) + ' is off' if first else 'nothing is off'}")
+        axes.set_title(f"{phase}\n{printable(first or 'nothing')} is off", size=9)
         axes.set_xlabel("layer, in the order of the pass")
         axes.grid(axis="y")
+    panels[0].yaxis.set_major_formatter("{x:.0e}")
+    panels[0].yaxis.set_minor_formatter("")
     panels[0].set_ylabel("relative error")
     lines = {line.get_label(): line for axes in panels for line in axes.lines}
     figure.legend(handles=list(lines.values()), loc="outside lower center", ncols=2)
