@@ -167,6 +167,8 @@ def raises_without_rows(x, w, offsets):
 gemm_fault = partial(plant, "grouped_mm")
 gemm_fault("returns float32", "wrong dtype", lambda x, w, o: mm(x, w, o).float())
 gemm_fault("drops spare rows", "wrong shape.*past the last", lambda x, w, o: mm(x, w, o)[: o[-1]])
+gemm_fault("clamps", "Huge results", lambda x, w, o: mm(x, w, o).clamp(-1e15, 1e15))
+gemm_fault("flushes", "Tiny results", lambda x, w, o: F.hardshrink(mm(x, w, o), 1e-14))
 gemm_fault("hides NaN", "NaN in one row is hidden", lambda x, w, o: mm(x.nan_to_num(), w, o))
 gemm_fault("through float16", "overflow", lambda x, w, o: mm(x.half(), w.half(), o).to(x.dtype))
 for step in 16, 128:

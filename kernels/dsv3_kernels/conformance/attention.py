@@ -122,6 +122,8 @@ class Attention(Case):
         k, v = (draw.normal(batch, keys, self.heads, n) for n in (self.plain, self.value))
         scale = width**-0.5 if self.scale is None else self.scale
         shape_scores(self.scores, q, [k, k_rope], scale, self.dtype)
+        if self.scores == "extreme":
+            v *= 2.0 ** (-4 if self.dtype == torch.float16 else -30)
         tensors = {"q": q, "k": k, "k_rope": k_rope, "v": v.abs() if self.scores == "flat" else v}
         typed: Arguments = {name: x.to(self.dtype) for name, x in tensors.items()}
         return typed | {"scale": scale, "first_keys": self.first_keys(draw)}

@@ -56,7 +56,9 @@ def cause_of(
 ) -> str:
     """From the failing case without its needless options, and the same with its least sizes."""
     (case, failure), subject = plain, plain[1].subject
-    options = [_option(small[0], name) for name in options_of(small[0])]
+    # A size that is needed in the hundreds says more as a size than as an option.
+    large = [n for n in case.SIZES if isinstance(size := getattr(small[0], n), int) and size > 512]
+    options = [_option(small[0], name) for name in options_of(small[0]) if name not in large]
     if case.DIFFERENTIABLE and case.gradients == "none" and passes(small[0].but(gradients="all")):
         options.append("It goes wrong only where no gradient is needed, as in inference.")
     options = [words for words in options if words]
@@ -129,7 +131,7 @@ def _by_sizes(case: Case, passes: Callable[[Case], bool]) -> str:
         # Just past an edge, the fault may show in a gradient alone, which shrinking passes over.
         for n in range(most, max(most - 4, 8), -1) if case.SIZES[name].tiled else ():
             if passes(case.but(**{name: _each(sizes[name], partial(min, n - 1))})):
-                edge = n % 32 == 1 or n in (16, 17, 32, 64, 128, 256)
+                edge = n % 32 == 1 or n == 17 or n.bit_count() == 1
                 words = f"it fails with {n} {case.SIZES[name].noun}, and passes with {n - 1}."
                 return f"{_EDGE if edge else 'A size is mishandled'}: {words}"
     if len(groups) > 8:

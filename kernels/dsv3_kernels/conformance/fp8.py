@@ -205,7 +205,7 @@ class GroupedMmFp8(GroupedMm):
             x[::2] = w[::2] = 0
         return {
             "x": self._with_nan(x).to(E4M3),
-            "x_scales": self._with_nan(x_scales),
+            "x_scales": self._with_nan(x_scales * self._magnitude()),
             "w": (w[0] if self.dense else w).to(E4M3),
             "w_scales": w_scales[0] if self.dense else w_scales,
             "offsets": None if self.dense else self.offsets(),

@@ -56,6 +56,8 @@ class GroupedMm(Case):
         "spare_nan": "NaN past the last offset spreads: mask those rows, as 0 × NaN is NaN.",
         ("values", "positive"): "Lost precision: a long sum is accumulated in too few bits.",
         ("values", "extreme"): "Large or tiny values overflow, underflow or are clamped.",
+        ("values", "huge"): "Huge results overflow or are clamped.",
+        ("values", "tiny"): "Tiny results are flushed to zero, or lost beside a constant.",
         ("values", "nan"): "A NaN in one row is hidden, or spreads to another expert.",
         ("values", "zeros"): "Rows or weights that are all zero are mishandled.",
     }
@@ -74,11 +76,15 @@ class GroupedMm(Case):
             x, w = x * factor, w / factor
         elif self.values == "zeros":
             x[::2] = w[::2] = 0
-        x = self._with_nan(x)
+        x = self._with_nan(x * self._magnitude())
         return {"x": x.to(self.dtype), "w": w.to(self.dtype), "offsets": self.offsets()}
 
     def spoil(self, upstream: Tensor) -> Tensor:
         return self._with_nan(upstream.abs() if self.values == "positive" else upstream)
+
+    def _magnitude(self) -> float:
+        power = {"huge": 1, "tiny": -1}.get(self.values, 0)
+        return 2.0 ** (power * (9 if self.dtype == torch.float16 else 50))
 
     def _with_nan(self, rows: Tensor) -> Tensor:
         if self.spare_nan:
@@ -162,6 +168,8 @@ class GroupedMm(Case):
         yield positive.but(name="long sums of one sign over N", n=2064)
         yield positive.but(name="long sums of one sign over rows", groups=(2100,))
         yield cls(name="large and tiny values", values="extreme")
+        yield cls(name="huge results", groups=(16, 9), values="huge")
+        yield cls(name="tiny results", groups=(16, 9), values="tiny")
         yield cls(name="zero rows and weights", values="zeros")
         yield cls(name="NaN in one row", groups=(5, 7, 6), values="nan")
         yield from cls(groups=(17, 30, 9)).variations({"x": "far", "w": "far"})
