@@ -279,8 +279,10 @@ class Route(Case):
             )
             yield case.but(name=f"ties among groups, {scoring}", logits="ties", top_k=10)
             yield cls(name=f"huge logits, {scoring}", logits="huge", scoring=scoring)
-            yield case.but(name=f"NaN and infinity, {scoring}", logits="nan", gradients="none")
         yield cls(name="scores that underflow", logits="vanishing", gradients="none")
+        for scoring in "sigmoid", "softmax":
+            case = grouped.but(scoring=scoring, logits="nan", gradients="none")
+            yield case.but(name=f"NaN and infinity, {scoring}")
         yield cls(name="ties under a bias", logits="ties", bias="random", **V3)
         yield cls(name="softmax far below zero", logits="low", scoring="softmax", members=20)
         yield from grouped.but(bias="random", normalize=False).variations({})
