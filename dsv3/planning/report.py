@@ -66,7 +66,7 @@ class Report:
     def lines(self) -> list[str]:
         """One for each linear and collective, with all that is known of it."""
         lines = *map(_linear_line, self.linears), *map(_collective_line, self.collectives)
-        return [_one_line(line) for line in (*lines, *map(_attention_line, self.attention))]
+        return [_one_line(line) for line in lines]
 
     def csv(self) -> str:
         """The distinct GEMMs, as the matmul gets them, and how often each ran."""
@@ -233,10 +233,6 @@ def _attention_operands(row: Row) -> list[str]:
     return [
         f"{role}={_brief(x | {'placements': {}}).strip()}" for role, x in row["operands"].items()
     ]
-
-
-def _attention_line(row: Row) -> str:
-    return " ".join([row["name"], _section(row), f"op={row['op']}", *_attention_operands(row)])
 
 
 def _attention_table(attention: list[Row]) -> str:

@@ -64,7 +64,7 @@ def step(model):
 def cases():
     for base in BASES[1:]:
         for operation in OPERATIONS:
-            quick = base == "TorchBackend" or operation in ("grouped_mm", "route")
+            quick = base == "TorchBackend"
             yield pytest.param(base, operation, marks=() if quick else pytest.mark.sweep)
 
 
@@ -99,7 +99,7 @@ def test_speculation_keeps_its_tokens_under_an_override(operation):
     assert all(map(torch.equal, plain, drafted))
 
 
-@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize("base", [*BASES[:2], pytest.param(BASES[2], marks=pytest.mark.sweep)])
 def test_an_override_can_hand_a_case_back(base):
     class Passing(base_of(base)):
         def grouped_mm(self, x, w, offsets):
