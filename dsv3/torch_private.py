@@ -263,8 +263,10 @@ def apply_to_tensors(module: torch.nn.Module, change: Callable[[torch.Tensor], A
     module._apply(change)
 
 
-def compiler_errors() -> type[Exception]:
-    return torch._dynamo.exc.TorchDynamoException
+def tracing_errors() -> tuple[type[Exception], ...]:
+    """What torch.compile raises for code that it can't follow."""
+    errors = torch._dynamo.exc
+    return errors.Unsupported, errors.UserError, errors.TorchRuntimeError
 
 
 def many_graphs() -> Any:

@@ -10,7 +10,7 @@ import torch
 import dsv3_kernels
 from dsv3.backends.eager import OPERATIONS, Backend
 from dsv3.errors import UsageError
-from dsv3.torch_private import compiler_errors
+from dsv3.torch_private import tracing_errors
 
 
 def checked(backend: Backend) -> Backend:
@@ -68,7 +68,7 @@ def compiled(function: Callable[..., Any], backend: Backend, **options: Any) -> 
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
             return graph(*args, **kwargs)
-        except compiler_errors() as error:
+        except tracing_errors() as error:
             cause = str(error).strip().partition("\n")[0]
             raise UsageError(
                 f"compile can't trace {label(backend)} as one graph. Register your kernel with "

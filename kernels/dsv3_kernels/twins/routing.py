@@ -31,7 +31,7 @@ def route(
         groups = merit.unflatten(1, (n_group, -1))
         best = 1 if group_score == "max" else min(2, groups.shape[2])
         kept = _best(groups.topk(best).values.sum(-1), topk_group)
-        dropped = groups.new_ones(groups.shape[:2], dtype=torch.bool).scatter(1, kept, 0)
+        dropped = (kept[..., None] != torch.arange(n_group, device=kept.device)).all(1)
         merit = groups.masked_fill(dropped[..., None], -inf).flatten(1)
     experts = _best(merit, top_k)
     weights = scores.gather(1, experts)
