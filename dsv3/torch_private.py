@@ -1,9 +1,10 @@
 """Every private name of torch that the package uses. Look here first when torch is upgraded."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
+from contextvars import copy_context
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
@@ -60,6 +61,47 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
 
 
+def with_thread_state(task: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+    """`task`, for another thread: with what torch keeps apart for each, as it is in this one."""
+    c, kinds = torch._C, ("cpu", "cuda")
+    modes = [c._get_dispatch_stack_at(n) for n in range(c._len_torch_dispatch_stack())]
+    function_modes = [c._get_function_stack_at(n) for n in range(c._len_torch_function_stack())]
+    casts = [(k, torch.get_autocast_dtype(k)) for k in kinds if torch.is_autocast_enabled(k)]
+    hooks, gradients = c._autograd._top_saved_tensors_default_hooks(True), torch.is_grad_enabled()
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    threads = torch.get_num_threads()
+
+    def run() -> Any:
+        if stream:
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(stream)
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(gradients))
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            for cast in casts:
+                stack.enter_context(torch.autocast(*cast))
+            if hooks:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks))
+            for mode in modes:
+                c._push_on_torch_dispatch_stack(mode)
+                stack.callback(c._pop_torch_dispatch_stack, getattr(mode, "_mode_key", None))
+            for mode in function_modes:
+                c._push_on_torch_function_stack(mode)
+                stack.callback(c._pop_torch_function_stack)
+            return task()
+
+    return partial(copy_context().run, run)
+
+
+def start_p2p(ops: list[dist.P2POp]) -> list[dist.Work]:
+    """As torch's schedules do. Under NCCL, the other side must do it the same way."""
+    from torch.distributed.pipelining.schedules import _batch_p2p
+
+    return _batch_p2p(ops)
+
+
 def pipeline_stage() -> Any:
     """`PipelineStage`. At the turn of a V, torch 2.11's greets its own rank, which Gloo refuses."""
     from torch.distributed.pipelining import PipelineStage
@@ -70,6 +112,31 @@ def pipeline_stage() -> Any:
             return [op for op in greetings if op.group_peer != self.group_rank]
 
     return Stage
+
+
+def run_pairs_with(schedule: Any, together: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+    """Have DualPipeV's paired actions call `together(forward, backward)`, not one and the other."""
+    from torch.distributed.pipelining.schedules import OVERLAP_F_B
+
+    def run(action: Any, call: Any) -> None:
+        (f, i), (b, j) = ((x.stage_index, x.microbatch_index) for x in action.sub_actions)
+        runtime = call.schedule_ref
+        stages = {stage.stage_index: stage for stage in runtime._stages}
+        for work in *runtime.fwd_recv_ops.pop((f, i), ()), *runtime.bwd_recv_ops.pop((b, j), ()):
+            work.wait()
+        inputs, loss = (call.arg_mbs[i], call.kwarg_mbs[i]), runtime._maybe_get_loss(stages[b], j)
+        runtime.backward_counter[b] += 1
+        output, _ = together(
+            partial(stages[f].forward_one_chunk, i, *inputs, save_forward_output=False),
+            partial(stages[b].backward_one_chunk, j, loss=loss, full_backward=True),
+        )
+        runtime._maybe_compute_loss(stages[f], output, call.target_mbs, i)
+        if f + 1 in stages:
+            stages[f + 1].set_local_fwd_input(output, i)
+        if b - 1 in stages:
+            stages[b - 1].set_local_bwd_input(stages[b].get_local_bwd_output(j), j)
+
+    schedule.register_custom_function(OVERLAP_F_B, run)
 
 
 def onednn_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -214,7 +281,7 @@ def fsdp_on_meta() -> list[AbstractContextManager]:
 
 
 def schedule_actions(kind: Any, ranks: int, stages: int, count: int, rank: int) -> list[Any]:
-    """What one of torch's pipeline schedules has `rank` do, without making a real stage."""
+    """What one of torch's pipeline schedules has `rank` do, singly or in pairs, with no real stage."""
 
     class OneRank(kind):
         def _calculate_single_rank_operations(self, other: int) -> list:
@@ -229,7 +296,7 @@ def schedule_actions(kind: Any, ranks: int, stages: int, count: int, rank: int) 
     stage = SimpleNamespace(num_stages=stages, group_size=ranks, group_rank=rank, submod=None)
     looped = hasattr(kind, "_calculate_single_rank_operations")
     order = OneRank([stage] * (stages // ranks) if looped else stage, count).pipeline_order[rank]
-    return [part for action in order if action for part in action.sub_actions or [action]]
+    return [action.sub_actions or [action] for action in order if action]
 
 
 fused_attention_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

@@ -150,6 +150,16 @@ def add_layout_flags(parser: ArgumentParser) -> None:
         help="activation checkpointing: selective redoes cheap steps in backward, and full whole "
         "layers (default: none)",
     )
+    add(
+        "--gpus-per-node",
+        type=size,
+        metavar="N",
+        help="consecutive ranks that share a node; a token crosses to each node once (default: "
+        "torchrun's, or 8 where a GPU is planned for)",
+    )
+    if parser.prog.split()[-1] not in ("eval", "generate"):
+        about = "hide the experts' all-to-all behind another micro-batch"
+        add("--overlap", action=BooleanOptionalAction, help=about)
     if parser.prog.split()[-1] in ("train", "verify"):
         add("--compile", action=BooleanOptionalAction, help="run the blocks through torch.compile")
 

@@ -67,15 +67,23 @@ class Copies:
             compute_in_fp8(model, on)
         lasting = on and not frozen and parallel_of(model).dtype is None
         self.modules: dict[str, Any] = projections(model) if lasting else {}
+        self.by_layer: dict[int | None, list[str]] = {None: list(self.modules)}
+        for name in self.modules:
+            if name.startswith("model.layers."):
+                self.by_layer.setdefault(int(name.split(".")[2]), []).append(name)
         self.made: dict[str, list[tuple[Tensor, ...]]] = {}
         self.writes: list[int] = []
 
     @torch.no_grad()
-    def make(self) -> None:
-        self.drop()
-        for name, module in self.modules.items():
-            self.made[name] = [module.backend.copy_of(local(w)) for w in module.parameters()]
-        self.writes = self._writes()
+    def make(self, layer: int | None = None) -> None:
+        """Hand a layer its copies, or all layers. Under ZeRO-1, later weights may still travel."""
+        for name in self.by_layer.get(layer, ()):
+            backend = self.modules[name].backend
+            if not backend.copies:
+                backend.sources = [local(w) for w in self.modules[name].parameters()]
+                if name not in self.made:
+                    self.made[name] = [backend.copy_of(w) for w in backend.sources]
+                backend.copies = self.made[name]
 
     def _writes(self) -> list[int]:
         return [writes_to(w) for module in self.modules.values() for w in module.parameters()]
@@ -87,12 +95,10 @@ class Copies:
     def in_use(self, anew: bool) -> Iterator[None]:
         if not all(isinstance(module.backend, Fp8Backend) for module in self.modules.values()):
             raise UsageError("A later Trainer has turned this model's FP8 off; use that one.")
-        if anew or not self.made or self._writes() != self.writes:
-            self.make()
+        if anew or self._writes() != self.writes:
+            self.drop()
+        self.writes = self._writes()
         try:
-            for name, module in self.modules.items():
-                module.backend.copies = self.made[name]
-                module.backend.sources = [local(w) for w in module.parameters()]
             yield
         finally:
             for module in self.modules.values():

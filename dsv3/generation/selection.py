@@ -27,8 +27,8 @@ class CachedSelection(Selection):
         assert self.keys is not None
         return self._extended(self.keys, k)
 
-    def all_latents(self, latents: Tensor) -> Tensor:
-        return self._extended(self.latents, latents)
+    def all_latents(self, latent: Tensor, k_rope: Tensor) -> Tensor:
+        return self._extended(self.latents, super().all_latents(latent, k_rope))
 
     def up_projections(self, attention: Attention, latent: Tensor) -> tuple[Tensor, Tensor]:
         if isinstance(attention.kv_b_proj, LoraLinear):

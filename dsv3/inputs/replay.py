@@ -1,5 +1,7 @@
 """Routing replay: a layer's tokens go to the experts that they went to in an earlier call."""
 
+from functools import partial
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -21,8 +23,10 @@ class Replaying(nn.Module):
             raise UsageError("routed_experts needs one of our routers in each layer with experts.")
 
     def forward(self, *inputs: Any) -> Any:
-        with self.routers[0].register_forward_hook(self._replace, prepend=True):
+        replace = partial(self._replace, get_ident())
+        with self.routers[0].register_forward_hook(replace, prepend=True):
             return self.layer(*inputs)
 
-    def _replace(self, router: "Router", _: Any, own: "Routing") -> "Routing":
-        return router.replay(own, self.experts)
+    def _replace(self, thread: int, router: "Router", _: Any, own: "Routing") -> "Routing":
+        """A micro-batch that overlaps with this one has another thread, and its own experts."""
+        return router.replay(own, self.experts) if thread == get_ident() else own

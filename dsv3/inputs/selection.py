@@ -58,7 +58,7 @@ class Selection(Mask):
         if index is not None:
             index = index._replace(k=self.all_keys(index.k))
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.dense):
-            latents = self.all_latents(torch.cat([latent, k_rope], -1))
+            latents = self.all_latents(latent, k_rope)
             to_keys, to_values = self.up_projections(attention, latent)
             plain, rotary = q.split([to_keys.shape[1], k_rope.shape[-1]], -1)
             # q · (W^UK c) = (W^UKᵀ q) · c, so all heads read the same latents c.
@@ -87,8 +87,8 @@ class Selection(Mask):
     def all_keys(self, k: Tensor) -> Tensor:
         return k
 
-    def all_latents(self, latents: Tensor) -> Tensor:
-        return latents
+    def all_latents(self, latent: Tensor, k_rope: Tensor) -> Tensor:
+        return torch.cat([latent, k_rope], -1)
 
     def up_projections(self, attention: "Attention", latent: Tensor) -> tuple[Tensor, Tensor]:
         """W^UK [H, N, C] and W^UV [H, value, C]: what `kv_b_proj` makes of the unit vectors.

@@ -55,15 +55,19 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, rotary: Rotary, core: Core | None = None) -> Tensor:  # [B, S, D]
         c = self.config
         q_latent = self.q_a_layernorm(self.q_a_proj(x)) if c.q_lora_rank else x  # (6)
-        q = self.queries(self.fan_out(q_latent), rotary)
         latent, k_rope = self.kv_a_proj_with_mqa(x).split([c.kv_lora_rank, c.qk_rope_head_dim], -1)
         latent = self.fan_out(self.kv_a_layernorm(latent))  # (1)
         k_rope = self.rotate(self.fan_out(k_rope).unsqueeze(2), rotary).squeeze(2)  # (3)
+        self.send_keys(latent, k_rope)
+        q = self.queries(self.fan_out(q_latent), rotary)
         if self.indexer is not None:  # V3.2's sparse attention.
             select: Callable[..., Tensor] = core or Selection()
             core = partial(select, index=self.indexer(x, q_latent, rotary))
         heads = (core or self.core)(self, q, latent, k_rope)  # (10)
         return self.o_proj(heads.flatten(2))  # (11)
+
+    def send_keys(self, latent: Tensor, k_rope: Tensor) -> None:
+        """Context parallelism replaces this: the keys travel while the queries are projected."""
 
     def queries(self, q_latent: Tensor, rotary: Rotary) -> Tensor:
         """(7) to (9): [B, S, H, N+R]."""

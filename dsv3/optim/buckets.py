@@ -102,6 +102,7 @@ class Bucket:
     def start_reduction(self) -> None:
         if self.started or self.axis.size == 1:
             return
+        self.wait()  # For the weights of a layer that never ran.
         self.started, flat, group = True, self.gradient, self.axis.group
         if self.sliced:
             self.work = reduce_scatter(flat[self.span], flat, group=group, async_op=True)

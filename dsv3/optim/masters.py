@@ -88,8 +88,11 @@ class Masters:
     def adopt_changes(self) -> None:
         """Weights that the user has loaded or set since the last step replace their masters."""
 
-    def publish(self) -> None:
+    def publish(self, wait: bool = True) -> None:
         """Bring the updated masters to the weights that the model computes with."""
+
+    def wait_for_weights(self, layer: int | None = None) -> None:
+        """Until those that `publish` sent have arrived: one layer's, or all."""
 
     def clear(self) -> None:
         for master in self.all:
@@ -160,7 +163,9 @@ class BucketedMasters(Masters):
         weight_grads = self.parallel.mesh.weight_grads
         self.clear()
         weight_grads.take()  # What an interrupted pass left there.
-        for bucket in self.buckets.values():
+        for (unit, _), bucket in self.buckets.items():
+            if not unit.isdigit():
+                bucket.wait()
             bucket.adopt_changes()
             bucket.reset(accumulate)
         with shadowing(self.stand_ins):
@@ -174,15 +179,22 @@ class BucketedMasters(Masters):
                 master.set_gradient(gradient)
 
     def layer_finished(self, layer: int) -> None:
+        last = layer == self.parallel.stages[-1].layers.stop - 1  # Backward has passed the head.
         for (unit, _), bucket in self.buckets.items():
-            if unit == str(layer):
+            if unit == str(layer) or (last and unit == "lm_head.weight"):
                 self.parallel.mesh.weight_grads.add(bucket.start_reduction)
 
-    def publish(self) -> None:
-        for bucket in self.buckets.values():
-            bucket.start_publishing()
-        for bucket in self.buckets.values():
-            bucket.wait()
+    def publish(self, wait: bool = True) -> None:
+        """In the order in which forward waits for them."""
+        for key in sorted(self.buckets, key=lambda key: key[0].isdigit()):
+            self.buckets[key].start_publishing()
+        if wait:
+            self.wait_for_weights()
+
+    def wait_for_weights(self, layer: int | None = None) -> None:
+        for (unit, _), bucket in self.buckets.items():
+            if layer is None or unit == str(layer):
+                bucket.wait()
 
 
 def _cut_unevenly(weight: Tensor, tp: int) -> bool:

@@ -61,12 +61,12 @@ class MasterOptimizer:
         for masters, group in zip(self._groups, self.optimizer.param_groups, strict=True):
             yield from ((master, group) for master in masters)
 
-    def step(self, then: Callable[[], None] | None = None) -> None:
+    def step(self, then: Callable[[], None] | None = None, wait: bool = True) -> None:
         """`then` may change the updated masters, before the model gets them."""
         self.step_on(self.optimizer, [master for master, _ in self.held()])
         if then:
             then()
-        self.masters.publish()
+        self.masters.publish(wait)
         self.steps += 1
 
     def step_on(self, optimizer: Optimizer, masters: list[Master]) -> None:

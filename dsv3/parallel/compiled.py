@@ -19,16 +19,16 @@ from dsv3.errors import UsageError
 from dsv3.fp8.backend import Fp8Backend
 from dsv3.model.moe import Experts, MoE
 from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.layout import tokens_travel
 from dsv3.parallel.local_weights import on_local_weights, shadowing, unwrap_in_calls, with_lists
 from dsv3.parallel.state import Parallel
-from dsv3.parallel.tensor.plan import experts_follow_tp
 from dsv3.torch_private import count_hooks, many_graphs
 
 
 def compile_blocks(model: DeepseekV3, parallel: Parallel, device: torch.device) -> None:
     backend = model.backend.on(device)
     _refuse_what_cannot_compile(backend.name, device)
-    tokens_travel = not experts_follow_tp(parallel) and parallel.mesh["ep_etp"].size > 1
+    travel = tokens_travel(parallel.layout)
     torch.compiler.allow_in_graph(attend_after_prefix)
     # The weights are arguments, so blocks of one kind share a graph.
     fixed = torch.compile(_call, fullgraph=True, dynamic=False)
@@ -40,10 +40,10 @@ def compile_blocks(model: DeepseekV3, parallel: Parallel, device: torch.device) 
                 fp8 = isinstance(module.backend, Fp8Backend)
                 vars(module)["backend"] = Fp8Backend(backend) if fp8 else backend
             inner = list(module.modules())
-            if tokens_travel and any(isinstance(part, MoE) for part in inner):
+            if travel and any(isinstance(part, MoE) for part in inner):
                 unwrap_in_calls(module)
             elif list(module.parameters()) and not isinstance(module, nn.ModuleDict):
-                graph = growing if tokens_travel and isinstance(module, Experts) else fixed
+                graph = growing if travel and isinstance(module, Experts) else fixed
                 module.forward = _compiled(module.forward, graph, inner)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -130,11 +131,13 @@ def call_model(model: DeepseekV3, tokens: Tensor, context: Context) -> Any:
         return call_eagerly(model, tokens, context=context)
     taken = inspect.signature(model.forward).parameters
     takes = "context" in taken or any(p.kind is p.VAR_KEYWORD for p in taken.values())
-    usual, model.new_context = model.new_context, lambda _: context
+    given = model.new_context if isinstance(model.new_context, _Given) else _Given(model)
+    model.new_context, given.contexts[get_ident()] = given, context
     try:
         logits = call_eagerly(model, tokens, **({"context": context} if takes else {}))
     finally:
-        model.new_context = usual
+        del given.contexts[get_ident()]
+        model.new_context = given if given.contexts else given.usual
     wanted = [*tokens.shape, model.config.vocab_size]
     if context.hidden is None or not isinstance(logits, Tensor) or list(logits.shape) != wanted:
         raise UsageError(
@@ -142,6 +145,16 @@ def call_model(model: DeepseekV3, tokens: Tensor, context: Context) -> Any:
             f"DeepseekV3.forward, and return a tensor of logits, here {wanted}."
         )
     return logits
+
+
+class _Given:
+    """Stands for `new_context` during the calls of one thread or, under `overlap`, of two."""
+
+    def __init__(self, model: DeepseekV3) -> None:
+        self.usual, self.contexts = model.new_context, dict[int, Context]()
+
+    def __call__(self, model: DeepseekV3) -> Context:
+        return self.contexts[get_ident()]
 
 
 def own_part(x: Tensor, parallel: Parallel, filler: int = 0) -> Tensor:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard
 from dsv3.fp8.linears import holds_fp8
 from dsv3.lora.attach import lora_of
 from dsv3.model.indexer import Indexer
-from dsv3.model.moe import Experts
+from dsv3.model.moe import Experts, MoE
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.state import Parallel
 from dsv3.torch_private import all_gather, local
@@ -53,6 +53,15 @@ def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
         shard(block, mesh.dense["dp_cp"])
     shard(model, mesh.dense["dp_cp"])  # The embedding, the final norm and the head.
     model.register_forward_pre_hook(_sum_in_float32)
+    for block in model.model.layers.values():
+        for moe in (module for module in block.modules() if isinstance(module, MoE)):
+            mesh.overlap.on_return[moe] = partial(_gather_again, model, block)
+
+
+def _gather_again(*units: Any) -> None:
+    """Under `overlap` the other micro-batch may have left these, which frees their weights."""
+    for unit in units:
+        unit.unshard()
 
 
 class _GatherBytes:

@@ -1,5 +1,6 @@
 """Joining the ranks that torchrun started."""
 
+import math
 import os
 import sys
 import time
@@ -19,6 +20,20 @@ POLL_SECONDS = 0.1
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", "1"))
+
+
+def gpus_per_node(device: torch.device) -> int | None:
+    """The ranks that torchrun started on each node, or None if it is one node. All ranks call this.
+
+    Where nodes differ, it is the most ranks in a row that never span two.
+    """
+    if not dist.is_initialized() or dist.get_backend() == "fake":
+        return None
+    sizes = torch.zeros(world_size(), dtype=torch.int64, device=device)
+    sizes[dist.get_rank()] = int(os.getenv("LOCAL_WORLD_SIZE", world_size()))
+    dist.all_reduce(sizes)
+    common = math.gcd(*sizes.tolist())
+    return common if common < world_size() else None
 
 
 def local_device(device: torch.device | str) -> torch.device:

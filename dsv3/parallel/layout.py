@@ -29,11 +29,13 @@ class Layout:
     recompute: str = "none"
     compile: bool = False
     split: tuple[int, ...] | None = None  # Layers in each stage; None balances their cost.
+    overlap: bool = False  # One micro-batch's tokens travel while another computes.
+    gpus_per_node: int | None = None  # Consecutive ranks share a node. None is torchrun's.
 
     def __post_init__(self) -> None:
-        for name in ("pp", "dp", "cp", "tp", "ep", "etp"):
+        for name in ("pp", "dp", "cp", "tp", "ep", "etp", "gpus_per_node"):
             value = getattr(self, name)
-            if value is None and name in ("dp", "etp"):
+            if value is None and name in ("dp", "etp", "gpus_per_node"):
                 continue
             if type(value) is not int or value < 1:
                 raise UsageError(f"{name} must be a whole number from 1 up, not {value!r}.")
@@ -134,6 +136,10 @@ class Layout:
 
     def accepts(self, micro_batches: int) -> bool:
         """Whether the schedule can run this many micro-batches."""
+        if runs_pairs(self):  # Without a pipeline, an odd one out can run alone.
+            micro_batches, odd = divmod(micro_batches, 2)
+            if odd and self.pp > 1:
+                return False
         if self.pp == 1 or self.schedule == "gpipe":
             return micro_batches >= 1
         if self.schedule in ("1f1b", "dualpipev"):
@@ -144,15 +150,19 @@ class Layout:
     def micro_batch_size(self, sequences: int, wanted: int | None = None) -> int:
         """How many of a rank's `sequences` go through at once: `wanted`, or the most possible."""
         sizes = [n for n in _factors(sequences) if self.accepts(sequences // n)]
+        needs = [f"pp={self.pp} with {self.schedule}"] * (self.pp > 1)
+        needs += ["overlap, which runs them in pairs"] * runs_pairs(self)
         if not sizes:
             least = next(n for n in range(sequences + 1, 2**31) if self.accepts(n))
             raise UsageError(
                 f"{sequences} sequence(s) for each data-parallel rank are too few micro-batches "
-                f"for pp={self.pp} with {self.schedule}; use a batch size of "
+                f"for {' and '.join(needs)}; use a batch size of "
                 f"{least * (self.dp or 1)} ({least} for each)."
             )
         if wanted is not None and wanted not in sizes:
             why = f"leaves {self.schedule} on pp={self.pp} too few micro-batches of"
+            if runs_pairs(self):
+                why = "leaves overlap too few pairs of micro-batches, or one over, of"
             if wanted < 1 or sequences % wanted:
                 why = "does not divide"
             raise UsageError(
@@ -160,6 +170,32 @@ class Layout:
                 f"data-parallel rank; use {_listed(sizes)}."
             )
         return wanted or sizes[-1]
+
+
+def tokens_travel(layout: Layout) -> bool:
+    return layout.ep > 1 or layout.expert_tp not in (1, layout.tp)
+
+
+def overlaps(layout: Layout) -> bool:
+    """Without an all-to-all, `overlap` has nothing to hide, and changes nothing."""
+    return layout.overlap and tokens_travel(layout)
+
+
+def runs_pairs(layout: Layout) -> bool:
+    """Whether two forward passes run together, and later their two backward passes.
+
+    DualPipeV has pairs of its own, of a forward and a backward pass. FSDP can't be in both at once.
+    """
+    own = layout.pp > 1 and layout.schedule == "dualpipev" and layout.zero != 3
+    return overlaps(layout) and not own
+
+
+def ranks_together(layout: Layout) -> int:
+    """How many of the ranks that swap tokens share a node; all, if a second hop saves nothing."""
+    swapping = layout.ep * layout.expert_tp
+    near = math.gcd(swapping, layout.gpus_per_node or swapping)
+    one_node = layout.least_world_size <= (layout.gpus_per_node or 0)
+    return swapping if near == 1 or one_node else near
 
 
 def stage_starts(config: Config) -> list[int]:

@@ -15,7 +15,9 @@ import torch.distributed as dist
 from einops import rearrange
 from torch.distributed.device_mesh import DeviceMesh
 
-from dsv3.parallel.layout import Layout
+from dsv3.parallel.layout import Layout, ranks_together
+from dsv3.parallel.overlap import Overlap
+from dsv3.parallel.transfers import Transfers
 from dsv3.parallel.weight_grad_store import WeightGradStore
 from dsv3.torch_private import default_timeout
 
@@ -25,6 +27,7 @@ DENSE, EXPERT = ("pp", "dp", "cp", "tp"), ("pp", "edp", "ep", "etp")
 # Joint dimensions: the copies of a dense weight, a whole stage, the ranks that swap tokens, and
 # those that hold any part of the same experts.
 JOINT = ("dp_cp", "dp_cp_tp", "ep_etp", "edp_etp")
+HOPS = "between_nodes", "in_node"  # The two parts of ep_etp, where that spans nodes.
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,7 @@ class Mesh:
         self.distributed = layout.least_world_size > 1
         self.rank = dist.get_rank() if self.distributed else 0
         self.weight_grads = WeightGradStore()
+        self.transfers, self.overlap = Transfers(self.weight_grads), Overlap()
         self.axes = {name: self._axis(name, lines) for name, lines in all_lines(layout).items()}
         self.alone = Axis("alone", (self.rank,), 0, None, self.weight_grads)
         if self.distributed:
@@ -59,6 +63,10 @@ class Mesh:
 
     def __getitem__(self, name: str) -> Axis:
         return self.axes[name]
+
+    def expert_hops(self) -> tuple[Axis, Axis]:
+        """The ranks that swap tokens: one from each of their nodes, and those of this node."""
+        return self.axes.get(HOPS[0], self.alone), self.axes.get(HOPS[1], self["ep_etp"])
 
     def host_group(self, purpose: str) -> dist.ProcessGroup:
         """All ranks, over Gloo. A thread that talks beside the training needs its own group."""
@@ -98,6 +106,10 @@ def all_lines(layout: Layout) -> dict[str, list[list[int]]]:
         lines[name] = rearrange(grid, pattern).tolist()
     lines["ends"] = [sorted({line[0], line[-1]}) for line in lines["pp"]]
     lines["ends"] += [[rank] for line in lines["pp"] for rank in line[1:-1]]
+    if (near := ranks_together(layout)) < layout.ep * layout.expert_tp:
+        by_node = expert.view(-1, layout.ep * layout.expert_tp // near, near)
+        for name, grid in zip(HOPS, (by_node.mT, by_node), strict=True):
+            lines[name] = grid.flatten(0, 1).tolist()
     return lines
 
 

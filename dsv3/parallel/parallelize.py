@@ -1,6 +1,7 @@
 """From a model for one device to this rank's part of it."""
 
 from collections.abc import Container
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -17,10 +18,10 @@ from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel import launch
 from dsv3.parallel.compiled import compile_blocks
 from dsv3.parallel.context import shard_context
-from dsv3.parallel.expert import shard_experts
+from dsv3.parallel.expert import advance_in_attention, shard_experts
 from dsv3.parallel.forward import use_sharded_context
 from dsv3.parallel.fsdp import shard_everything
-from dsv3.parallel.layout import Layout
+from dsv3.parallel.layout import Layout, overlaps
 from dsv3.parallel.local_weights import compute_on_shards
 from dsv3.parallel.mesh import Mesh
 from dsv3.parallel.pipeline.stages import keep_stages, plan_stages
@@ -60,6 +61,8 @@ def parallelize(
     apply_to_tensors(model, lambda t: t if t.is_meta else t.to(device))
     if launch.world_size() > 1 and device.type != "meta":
         _take_rank_zeros(model, device)
+    if not layout.gpus_per_node and device.type != "meta":
+        layout = replace(layout, gpus_per_node=launch.gpus_per_node(device))
     shard(model, layout, device, styles)
     if device.type != "meta" and not layout.sp:
         share_random_state(model, parallel_of(model).mesh["tp"], device)
@@ -104,6 +107,8 @@ def shard(
         recompute_steps(model, layout.compile)
     if layout.compile:
         compile_blocks(model, parallel, device)
+    if overlaps(layout):  # After compiling, so that these hooks stay out of the graphs.
+        advance_in_attention(model, mesh)
     if layout.recompute == "full":
         recompute_blocks(model)
     if zero3:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cached_property, partial
+from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -58,14 +59,19 @@ class _Recipes:
     """Where autograd would keep the result of a cheap step, it keeps the way to make it again."""
 
     def __init__(self) -> None:
-        self.by_storage: WeakKeyDictionary[Any, tuple[_Recipe, int, int]] = WeakKeyDictionary()
+        self.by_thread: dict[int, WeakKeyDictionary[Any, tuple[_Recipe, int, int]]] = {}
+
+    @property
+    def by_storage(self) -> WeakKeyDictionary[Any, tuple["_Recipe", int, int]]:
+        """Under `overlap`, two layers are running."""
+        return self.by_thread.setdefault(get_ident(), WeakKeyDictionary())
 
     def run(self, block: nn.Module, *args: Any) -> Any:
         try:
             with saved_tensors_hooks(self.pack, lambda make: make()):
                 return block(*args)
         finally:
-            self.by_storage.clear()
+            self.by_thread.pop(get_ident(), None)
 
     def record(self, module: nn.Module, step: Callable[..., Any], *args: Any) -> Any:
         results = step(*args)

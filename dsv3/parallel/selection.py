@@ -11,7 +11,7 @@ from dsv3.inputs.selection import Selection
 from dsv3.model.attention import Attention
 from dsv3.model.indexer import Index
 from dsv3.parallel.collectives import AllGather, ReduceScatter, Split, exchange
-from dsv3.parallel.context import all_positions, own_positions
+from dsv3.parallel.context import all_latents, all_positions, own_positions
 from dsv3.parallel.mesh import Axis
 
 
@@ -31,7 +31,8 @@ class ShardedSelection(Selection):
         return first, last
 
     def all_keys(self, k: Tensor) -> Tensor:
-        return self.all_latents(exchange(k, AllGather(self.sp), ReduceScatter(self.sp)))
+        own = exchange(k, AllGather(self.sp), ReduceScatter(self.sp))
+        return all_positions(own, ReduceScatter(self.cp))
 
-    def all_latents(self, latents: Tensor) -> Tensor:
-        return all_positions(latents, ReduceScatter(self.cp))
+    def all_latents(self, latent: Tensor, k_rope: Tensor) -> Tensor:
+        return all_latents(self.cp, latent, k_rope)

@@ -19,12 +19,16 @@ class WeightGradStore:
     def __init__(self) -> None:
         self.jobs: deque[Job] = deque()
         self.held = False
+        self.taken: Callable[[], None] = partial(_drain, deque())  # The latest result of `take`.
         self.wrappers: list[Callable[[Job], Job]] = []
 
     def add(self, job: Job) -> None:
+        self.jobs.append(self.wrapped(job))
+
+    def wrapped(self, job: Job) -> Job:
         for wrap in self.wrappers:
             job = wrap(job)
-        self.jobs.append(job)
+        return job
 
     @contextmanager
     def wrapping(self, wrap: Callable[[Job], Job]) -> Iterator[None]:
@@ -37,12 +41,13 @@ class WeightGradStore:
 
     def run(self) -> None:
         if not self.held:
-            self.take()()
+            _drain(self.jobs)
 
     def take(self) -> Callable[[], None]:
         """Empty the store into one job."""
         jobs, self.jobs = self.jobs, deque()
-        return partial(_drain, jobs)
+        self.taken = partial(_drain, jobs)
+        return self.taken
 
 
 @torch.no_grad()

@@ -26,6 +26,21 @@ class Collective(NamedTuple):
     tensor: Tensor
     bytes: int  # Of the whole tensor, before scattering or after gathering; of all-to-all's input.
     details: dict[str, Any]
+    output: Tensor  # Whoever reads this has waited.
+    blocking: bool
+    shares: dict[int, float] | None  # Of an all-to-all or a send: the part for each rank.
+
+    def between_nodes(self, per_node: int | None) -> int:
+        """The bytes that this rank sends to other nodes. Reductions are taken to go node by node."""
+        if not per_node or self.op == "recv":
+            return 0
+        ranks, node = dist.get_process_group_ranks(self.group), dist.get_rank() // per_node
+        if self.shares is not None:
+            return round(
+                self.bytes * sum(x for r, x in self.shares.items() if r // per_node != node)
+            )
+        near = sum(rank // per_node == node for rank in ranks)
+        return round((1 + (self.op == "all_reduce")) * self.bytes * (1 / near - 1 / len(ranks)))
 
 
 def collective_of(op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> Collective | None:
@@ -43,8 +58,15 @@ def collective_of(op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> 
     output, source = args[:2] if op.namespace == "c10d" else (result, args[0])
     whole = tensors_in(source if kind in ("reduce_scatter", "all_to_all") else output)
     details: dict[str, Any] = {}
+    shares = None
     if kind == "all_to_all":
         details["received_bytes"] = sum(t.nbytes for t in tensors_in(output))
+        rows = given.get("input_split_sizes") or [1] * group.size()
+        ranks = dist.get_process_group_ranks(group)
+        shares = {rank: n / (sum(rows) or 1) for rank, n in zip(ranks, rows, strict=True)}
     elif (peer := given.get("dst", given.get("src"))) is not None:
         details["peer"] = dist.get_global_rank(group, peer)
-    return Collective(kind, group, whole[0], sum(t.nbytes for t in whole), details)
+        shares = {details["peer"]: 1.0}
+    blocking = op.namespace == "c10d" and (kind in ("send", "recv") or not given.get("async_op", 1))
+    size = sum(t.nbytes for t in whole)
+    return Collective(kind, group, whole[0], size, details, tensors_in(output)[0], blocking, shares)

@@ -57,7 +57,9 @@ class Meter(MemoryTracker):
         super().saw(op, args, kwargs, result)
         if op.is_view or FREE.search(op_name(op)):
             return
-        seconds = self.seconds[self.parts[-1].name, self.segment.layer]
+        seconds = self.seconds[
+            self.parts[-1].name.replace("inputs", "backward"), self.segment.layer
+        ]
         if collective := collective_of(op, args, kwargs, result):
             if op.namespace != "c10d":  # The others are the buckets', which depend on `dp`.
                 ranks = dist.get_process_group_ranks(collective.group)
@@ -99,7 +101,7 @@ class Profile:
         short = replace(short, batch_size=(layout.dp or 1) * job.micro_batch_size)
         self.seconds: dict[tuple[str, int], Any] = defaultdict(Counter)
         meter = partial(Meter, gpu, self.seconds)
-        static, parts, self.hidden, self.muon_flops = observe(short, 0, meter, split=True)
+        static, parts, self.hidden, self.muon_flops = observe(short, 0, meter, rounds=[True])
         self.elements = Counter[tuple[int, str]]()  # Of the weights that train.
         self.frozen = Counter[tuple[int, str]]()  # Bytes.
         for (layer, what, kind), size in static.items():
@@ -110,7 +112,7 @@ class Profile:
         self.spans: dict[tuple[str, int], Span] = defaultdict(Span)
         for name, _, segments in parts:
             for segment in segments:
-                key = name, segment.layer
+                key = name.replace("inputs", "backward"), segment.layer
                 self.spans[key] = in_turn([self.spans[key], segment.span()])
 
     def _layers(self, job: Job, stage: Stage) -> list[int]:
@@ -143,17 +145,16 @@ class Profile:
     def rough_peak(self, job: Job, own: list[Stage]) -> float:
         """Near enough to `memory.estimate` to say what is not worth asking it about."""
         split = defers_weights(job.layout)
-        spans: dict[tuple[str, int | None], Span] = defaultdict(Span)
+        spans: dict[tuple[str, int | None], list[Span]] = defaultdict(list)
         for stage in own:
-            layers = self._layers(job, stage)
-            spans["forward", stage.number] = in_turn(self.spans["forward", i] for i in layers)
-            for parts in [("backward",), ("weights",)] if split else [("backward", "weights")]:
-                back = (self.spans[part, i] for i in layers[::-1] for part in parts)
-                spans[parts[0], stage.number] = in_turn(back)
+            layers, whole = self._layers(job, stage), ("backward", "weights")
+            spans["forward", stage.number] = [self.spans["forward", i] for i in layers]
             # A layer frees some of what its neighbour made, but a micro-batch leaves nothing.
-            left = sum(spans[part, stage.number].net for part in PARTS)
-            net, peak = spans["backward", stage.number]
-            spans["backward", stage.number] = Span(net - left, peak)
+            left = Span(-sum(self.spans[part, i].net for i in layers for part in PARTS))
+            halves = {"inputs": whole[:1], "weights": whole[1:]} if split else {"inputs": whole}
+            for kind, parts in (halves | {"backward": whole}).items():
+                back = [in_turn(self.spans[part, i] for part in parts) for i in layers[::-1]]
+                spans[kind, stage.number] = back + [left] * (kind != "weights")
         shards = self._shards(job, own)
         static = sum(static_bytes(job, n, frozen, len(ranks)) for n, frozen, ranks in shards)
         return static + replay(job, own, lambda part, s, _: spans[part, s], self.hidden).peak

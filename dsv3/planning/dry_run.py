@@ -1,6 +1,6 @@
 """One rank's work on one micro-batch, by the real model and the real `Trainer`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,8 +21,9 @@ from dsv3.model.transformer import DeepseekV3
 from dsv3.optim.master import Master
 from dsv3.optim.muon import Muon
 from dsv3.parallel.build import build
-from dsv3.parallel.layout import Layout
-from dsv3.parallel.pipeline.schedules import SPLIT_BACKWARD
+from dsv3.parallel.layout import Layout, overlaps, runs_pairs
+from dsv3.parallel.pipeline.schedules import RunStage
+from dsv3.parallel.state import Parallel
 from dsv3.planning.fake_world import MetaMode, fake_world
 from dsv3.planning.routing import Routes, skewed_counts
 from dsv3.stages import Stage
@@ -68,6 +69,11 @@ class Job:
     @property
     def micro_batches(self) -> int:
         return self.batch_size // (self.layout.dp or 1) // self.micro_batch_size
+
+    @property
+    def together(self) -> int:
+        """The micro-batches that a schedule takes as one."""
+        return 2 if runs_pairs(self.layout) else 1
 
     def under(self, **changes: Any) -> "Job":
         return replace(self, layout=replace(self.layout, **changes))
@@ -128,30 +134,41 @@ def steered(model: DeepseekV3, routes: Routes, world: MetaMode | None = None) ->
         yield
 
 
+Flight = list[Any]  # A stage, its input and its output, from its forward to its backward.
+
+
 class DryRun(Trainer):
     """A step in which micro-batches go through the pipeline one at a time, and nothing is updated.
 
-    `announce(part, stage)` is called as each part begins: "start"; for each micro-batch and stage
-    "receive", "forward", then "receive", "backward", "weights"; and "finish".
+    `announce(part, stage)` is called as each part begins: "publish" and "start"; for each stage
+    "receive" and "forward", and later "receive gradient" and either "backward", or "inputs" and
+    "weights"; and "finish".
     """
 
     def __init__(self, model: DeepseekV3, job: Job) -> None:
         names = "optimizer", "dtype", "fp8", "qk_clip", "indexer_weight", "indexer_warmup"
         super().__init__(model, **{name: getattr(job, name) for name in names})
-        self._copies.make()  # They last through the step, so they count with the weights.
+        with self._copies.in_use(anew=True):  # They last through the step, as the weights do.
+            self._copies.make()
         self.copies = self._copies.made
 
     def run_step(
         self,
         job: Job,
         announce: Callable[[str, Stage | None], None],
-        rounds: int = 1,
-        split: bool = False,
+        rounds: Sequence[bool] = (False,),
         orthogonalize: bool = True,
+        paired: bool = False,
     ) -> None:
-        """Run the step's last `rounds` micro-batches. `split` holds back the weight gradients."""
+        """Run the step's last micro-batches or, under `overlap`, its last pairs of them.
+
+        `rounds` says of each whether it postpones its weight gradients. With `paired`, DualPipeV's
+        own pairs run: after a "warm-up", a stage's forward is a "pair" with the other's backward.
+        """
+        self.paired = paired
         self.announce, self.rounds, self.orthogonalize = announce, rounds, orthogonalize
-        self.split = split or (job.layout.pp > 1 and job.layout.schedule in SPLIT_BACKWARD)
+        announce("publish", None)
+        self._masters.publish(wait=False)  # The last step's weights travel as this one begins.
         announce("start", None)
         self.micro_batch_size = job.micro_batch_size
         tokens = self.tokens((job.micro_batches * job.micro_batch_size, job.seq_len + 1))
@@ -177,19 +194,20 @@ class DryRun(Trainer):
         return super()._fp8_weights(anew=False)
 
     def _run_micro_batches(self, run: Objective) -> None:
-        weight_grads = self._parallel.mesh.weight_grads
-        weight_grads.held = self.split
-        for number in range(run.count - self.rounds, run.count):
-            self._micro_batch(run, number, self.announce)
-        weight_grads.held = False
+        layout = self._parallel.layout
+        if self.paired and overlaps(layout) and not runs_pairs(layout):
+            self._forward_beside_backward(run)
+        else:
+            each = 2 if runs_pairs(layout) else 1
+            for left, self.split in enumerate(self.rounds, -len(self.rounds)):
+                self._pass_through(run, max(run.count + each * left, 0), each)
         self.announce("finish", None)
 
-    def _step_optimizer(self) -> None:
+    def _step_optimizer(self, wait: bool = True) -> None:
         """All else that an optimizer does is done in place, and without other ranks."""
         if self.orthogonalize:
             self.run_muon()
         self._clip_heads()
-        self._masters.publish()
 
     def tokens(self, shape: tuple[int, int]) -> Tensor:
         if self._device.type == "meta":
@@ -197,38 +215,91 @@ class DryRun(Trainer):
         generator = torch.Generator().manual_seed(self.data_rank)
         return torch.randint(self.model.config.vocab_size, shape, generator=generator)
 
-    def _micro_batch(self, run: Objective, number: int, announce: Callable[..., None]) -> None:
-        axis, stages = self._parallel.mesh["pp"], self._parallel.stages
-        kept: list[Tensor] = []  # What one of this rank's stages hands to its other one.
-
-        def receive(source: int) -> Tensor:
-            if stages[source].rank == axis.index:
-                return kept.pop()
-            dist.recv(buffer := run.hidden(), axis.ranks[stages[source].rank], axis.group)
-            return buffer
-
-        def send(x: Tensor, target: int) -> None:
-            if stages[target].rank == axis.index:
-                kept.append(x.detach())
-            else:
-                dist.send(x.detach().contiguous(), axis.ranks[stages[target].rank], axis.group)
-
-        flights = []
-        for stage in self._parallel.own_stages:
-            announce("receive", None)
-            h = None if stage.first else receive(stage.number - 1).requires_grad_()
-            announce("forward", stage)
-            flights.append((stage, h, run(stage, number, h)))
-            if not stage.last:
-                send(flights[-1][2], stage.number + 1)
+    def _pass_through(self, run: Objective, number: int, each: int) -> None:
+        """Forward and backward of `each` micro-batches, from `number` on."""
+        links = Links(self._parallel, partial(run.hidden, each))
+        flights = [
+            self._forward(run.pair if each == 2 else run, number, links, s) for s in links.own
+        ]
         while flights:
-            stage, h, out = flights.pop()
+            self._backward(flights.pop(), links)
+
+    def _forward(self, run: RunStage, number: int, links: "Links", stage: Stage) -> Flight:
+        self.announce("receive", None)
+        h = links.hidden_for(stage)
+        self.announce("forward", stage)
+        return links.pass_on(stage, h, run(stage, number, h))
+
+    def _backward(self, flight: Flight, links: "Links") -> None:
+        stage, weight_grads = flight[0], self._parallel.mesh.weight_grads
+        self.announce("receive gradient", None)
+        gradient = links.gradient_for(stage)
+        self.announce("inputs" if self.split else "backward", stage)
+        weight_grads.held = self.split
+        flight[2].backward(gradient)
+        weight_grads.held = False
+        links.pass_back(flight)
+        del gradient
+        if self.split:
+            self.announce("weights", stage)
+        weight_grads.run()
+
+    def _forward_beside_backward(self, run: Objective) -> None:
+        """DualPipeV's steady state: the last micro-batch goes backward as another goes forward."""
+        links, announce = Links(self._parallel, run.hidden), self.announce
+        announce("warm-up", None)
+        self.announce = lambda *_: None
+        flights = [self._forward(run, run.count - 1, links, stage) for stage in links.own]
+        self.announce = announce
+        for stage in links.own:
+            flight = flights.pop()
+            announce("receive", None)
+            h = links.hidden_for(stage)
             announce("receive gradient", None)
-            gradient = None if stage.last else receive(stage.number + 1)
-            announce("backward", stage)
-            out.backward(gradient)
-            if h is not None and h.grad is not None:
-                send(h.grad, stage.number - 1)
-            del h, out, gradient
-            announce("weights", stage)
-            axis.weight_grads.take()()
+            gradient = links.gradient_for(flight[0])
+            announce("pair", stage)
+            tasks = partial(run, stage, run.count - 2, h), partial(flight[2].backward, gradient)
+            out, _ = self._parallel.mesh.overlap.together(*tasks, other_first=True)
+            self._parallel.mesh.weight_grads.run()
+            announce("send", None)
+            links.pass_on(stage, h, out)
+            announce("send gradient", None)
+            links.pass_back(flight)
+
+
+class Links:
+    """Between a rank's stages and their neighbours, with nothing else in flight."""
+
+    def __init__(self, parallel: Parallel, room: Callable[[], Tensor]) -> None:
+        self.axis, self.stages, self.own = parallel.mesh["pp"], parallel.stages, parallel.own_stages
+        self.room = room
+        self.kept: dict[int, Tensor] = {}  # What one of this rank's stages hands to its other one.
+
+    def hidden_for(self, stage: Stage) -> Tensor | None:
+        return None if stage.first else self._receive(stage, -1).requires_grad_()
+
+    def gradient_for(self, stage: Stage) -> Tensor | None:
+        return None if stage.last else self._receive(stage, 1)
+
+    def pass_on(self, stage: Stage, h: Tensor | None, out: Tensor) -> Flight:
+        if not stage.last:
+            self._send(out, stage.number + 1)
+        return [stage, h, out]
+
+    def pass_back(self, flight: Flight) -> None:
+        stage, h, _ = flight
+        if h is not None and h.grad is not None:
+            self._send(h.grad, stage.number - 1)
+        flight.clear()
+
+    def _receive(self, stage: Stage, side: int) -> Tensor:
+        if (source := self.stages[stage.number + side].rank) == self.axis.index:
+            return self.kept.pop(stage.number)
+        dist.recv(buffer := self.room(), self.axis.ranks[source], self.axis.group)
+        return buffer
+
+    def _send(self, x: Tensor, number: int) -> None:
+        if (target := self.stages[number].rank) == self.axis.index:
+            self.kept[number] = x.detach()
+        else:
+            dist.send(x.detach().contiguous(), self.axis.ranks[target], self.axis.group)

@@ -68,7 +68,7 @@ class MetaMode(Watcher):
     def __init__(self) -> None:
         super().__init__()
         self.values = Values()
-        self.arrivals: Tensor | None = None  # The answer to an all-to-all of counts.
+        self.arrivals: list[Tensor] = []  # The answer to each hop's all-to-all of counts.
 
     def run(self, op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         name = op_name(op)
@@ -129,13 +129,17 @@ class MetaMode(Watcher):
             ids, groups = values.get(args[0]), len(result[0])
             values.set(result[0], lambda: twins.sort(ids(), groups).offsets)
         elif name == "_c10d_functional::all_to_all_single":
-            values.set(result, lambda: self.arrivals)
+            values.set(result, partial(_of_shape, self.arrivals, result.shape))
         elif op.namespace == "aten" and (_reads_nothing(name) or values.known(args, kwargs)):
             real = values.call(op, args, kwargs)
             for position, tensor in enumerate(results):
                 values.set(tensor, partial(lambda n: tensors_in(real())[n], position))
         elif op_writes(op):
             values.forget(results[0])
+
+
+def _of_shape(tensors: list[Tensor], shape: torch.Size) -> Tensor:
+    return next(tensor for tensor in tensors if tensor.shape == shape)
 
 
 @lru_cache(maxsize=2**15)

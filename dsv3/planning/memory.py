@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ from dsv3.parallel.pipeline.stages import plan_stages
 from dsv3.planning.dry_run import DryRun, Job, fake_rank, steered
 from dsv3.planning.memory_tracker import ACTIVATIONS, TEMPORARY, MemoryTracker, Part, Span, in_turn
 from dsv3.planning.routing import choices
-from dsv3.planning.schedules import actions
+from dsv3.planning.schedules import Action, defers_weights, turns
 from dsv3.planning.values import tensors_in
 from dsv3.stages import Stage
 from dsv3.torch_private import local
@@ -74,7 +74,9 @@ def estimate(
     stages = stages or plan_stages(meta_model(job.config), job.layout)
     short, repeats = shortened(job, stages)
     short_stages = plan_stages(meta_model(short.config), short.layout)
-    rounds = min(job.micro_batches, 2 if job.layout.zero == 3 else 1)  # Its first makes gradients.
+    rounds = [False, True] if defers_weights(job.layout) else [False]
+    if job.layout.zero == 3 and job.micro_batches > job.together:  # Its first makes gradients.
+        rounds = [False, False]
     seen: dict[Any, tuple[list[Stage], Observed]] = {}
     updates: dict[Any, int] = {}
     for index in range(job.layout.pp) if only is None else [only]:
@@ -159,7 +161,7 @@ def observe(
         static, flops = _static(model, trainer), Counter[int]()
         for master in (m for m in trainer.masters if _moments(trainer, m) == (MOMENTUM,)):
             flops[_place(master.name, job.config)] += flops_of(master.parameter.shape)
-    tokens = job.micro_batch_size * job.seq_len // job.layout.cp
+    tokens = job.together * job.micro_batch_size * job.seq_len // job.layout.cp
     tokens //= tracker.parallel.sequence_axis.size
     hidden = tokens * job.config.hidden_size * job.dtype.itemsize
     return Observed(static, tracker.parts, hidden, flops)
@@ -216,12 +218,13 @@ def _compose(
         static[what][kind] += size * times.get(layer, 1)
     total = {what: sum(sizes.values()) for what, sizes in static.items()}
 
-    def span(kinds: tuple[str, ...] | None, name: str, stage: int | None, later: bool) -> Span:
-        same = [p for p in observed.parts if p[:2] == (name, numbers.get(stage, stage))]  # type: ignore[arg-type]
-        segments = same[-later].segments
+    def span(kinds: tuple[str, ...] | None, name: str, stage: Any, later: bool) -> list[Span]:
+        name = name if defers_weights(job.layout) else name.replace("inputs", "backward")
+        same = [p for p in observed.parts if p[:2] == (name, numbers.get(stage, stage))]
+        segments = same[-later].segments if same else []
         spans = [x for s in segments for x in [s.span(kinds)] * times.get(s.layer, 1)]
         updating = name == "finish" and (kinds is None or "other" in kinds)
-        return in_turn([Span(0, muon_scratch * updating), *spans])
+        return [Span(0, muon_scratch)] * updating + spans
 
     def most(*kinds: str) -> int:
         return replay(job, own, cache(partial(span, kinds)), 0).peak
@@ -229,51 +232,64 @@ def _compose(
     # Under ZeRO-3 gradients come and go with the step, so the tracker has them.
     sharded = job.layout.zero == 3 and job.world_size > 1
     lasting = sum(total.values()) - total["gradients"] * sharded
-    buffers = replay(job, own, lambda *_: Span(), observed.hidden).peak
-    flying = replay(job, own, lambda name, *_: Span(*[_FLIGHTS.get(name, 0)] * 2), 0).peak
+    buffers = replay(job, own, lambda *_: [], observed.hidden).peak
+    flying = replay(job, own, lambda name, *_: [Span(*[_FLIGHTS.get(name, 0)] * 2)], 0).peak
     return {
         "static_bytes": sum(total.values()),
         "activation_bytes": most(*ACTIVATIONS),
         "temporary_bytes": most(*TEMPORARY),
         "pipeline_buffer_bytes": buffers,
         "peak_bytes": lasting + replay(job, own, cache(partial(span, None)), observed.hidden).peak,
-        "in_flight": flying,
+        "in_flight": flying * job.together,
         **static,
         "activations": {kind: most(kind) for kind in ACTIVATIONS},
         "temporary": {kind: most(kind) for kind in TEMPORARY},
     }
 
 
-_FLIGHTS = {"forward": 1, "backward": -1}
+_FLIGHTS = {"forward": 1, "backward": -1, "inputs": -1}
 
 
 def replay(
-    job: Job, own: list[Stage], span: Callable[[str, int | None, bool], Span], hidden: int
+    job: Job, own: list[Stage], spans: Callable[[str, int | None, bool], list[Span]], hidden: int
 ) -> Span:
-    """A rank's step, from `span(part, stage, whether an earlier micro-batch came before)`.
+    """A rank's step, from `spans(part, stage, whether it has run before)`: one for each layer.
 
-    torch's stages have a buffer for each micro-batch that they receive, and every schedule but
-    1F1B holds on to all that it has sent until the step ends.
+    A stage holds its input from forward to backward, and the last gradient that it sent until the
+    next. GPipe holds all of those. The looped schedules post each receive about one action early.
     """
-    numbers, count = {stage.number for stage in own}, job.micro_batches
-    count = min(count, 2) if job.layout.stages == 1 else count
-    links = {
-        s.number: [s.number + step for step in (-1, 1) if 0 <= s.number + step < job.layout.stages]
-        for s in own
-    }
-    buffers = count * hidden * sum(map(len, links.values()))
-    spans, begun = [Span(buffers, buffers), span("start", None, False)], set()
-    for action in actions(job.layout, count, own[0].rank):
-        part, stage = action
-        spans.append(span(part, stage, action in begun))
-        if part == "forward" and stage + 1 in numbers:  # The output takes its buffer's place.
-            spans.append(Span(-hidden))
-        elif part == "backward" and job.layout.schedule == "1f1b":
-            spans.append(Span(hidden * (stage > 0 and action not in begun)))
-        elif part == "backward":
-            spans.append(Span(hidden * (len(links[stage]) - (stage - 1 in numbers))))
+    layout, numbers = job.layout, {stage.number for stage in own}
+    count = job.micro_batches // job.together
+    count = min(count, 2) if layout.stages == 1 else count
+
+    def link(stage: int, side: int) -> int:
+        return hidden * (0 <= stage + side < layout.stages and stage + side not in numbers)
+
+    def layers(action: Action) -> list[Span]:
+        (part, stage), again = action, action in begun
         begun.add(action)
-    return in_turn([*spans, span("finish", None, False)])
+        found = spans(part, stage, again)
+        if part == "forward":
+            return [Span(*[link(stage, -1)] * 2), *found]
+        if part == "weights":
+            return found
+        kept = layout.schedule == "gpipe" or stage not in sent
+        sent.add(stage)
+        after = Span(-link(stage, 1) - link(stage, -1) * (not kept))
+        return [Span(*[link(stage, 1)] * 2), *found, after]
+
+    early = sum(link(n, side) for n in numbers for side in (-1, 1)) * (layout.stages > layout.pp)
+    steps, begun, sent = (
+        [Span(early, early), *spans("start", None, False)],
+        set[Action](),
+        set[int](),
+    )
+    for turn in turns(layout, count, own[0].rank):
+        for both in zip_longest(
+            *map(layers, turn), fillvalue=Span()
+        ):  # A pair goes layer by layer.
+            steps.append(Span(sum(x.net for x in both), sum(x.peak for x in both)))
+    return in_turn([*steps, *spans("finish", None, False)])
 
 
 def _adjacent(own: list[Stage]) -> bool:

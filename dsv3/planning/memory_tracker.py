@@ -1,6 +1,5 @@
 """Every allocation of a dry run, and the work done, by part of the step and by layer."""
 
-import inspect
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,7 @@ from torch import Tensor
 from dsv3.model.moe import Experts, MoE
 from dsv3.model.transformer import DeepseekV3
 from dsv3.parallel.state import parallel_of
-from dsv3.planning.sites import Sites
+from dsv3.planning.sites import Sites, called_by_fsdp
 from dsv3.planning.values import tensors_in
 from dsv3.planning.watcher import Watcher
 from dsv3.stages import Stage
@@ -101,10 +100,10 @@ class MemoryTracker(Watcher):
 
     def announce(self, name: str, stage: Stage | None) -> None:
         self.parts.append(Part(name, stage and stage.number, []))
-        if stage is None or name == "forward":
+        if stage is None or name in ("forward", "pair"):
             self._cut(stage.layers.start - 1 if stage else -1)
         else:
-            cut = self._backward_through if name == "backward" else self._cut
+            cut = self._backward_through if name in ("backward", "inputs") else self._cut
             cut(self.tail if stage.last else stage.layers.stop - 1)
 
     def set_apart(self, tensors: Iterable[Any]) -> None:
@@ -117,7 +116,8 @@ class MemoryTracker(Watcher):
         self.parts[-1].segments.append(Segment(layer))
 
     def _enter(self, layer: int, _: Any, args: tuple[Tensor, ...]) -> None:
-        if running_node_number() is None:  # Otherwise backward is redoing the layer.
+        # Otherwise backward is redoing the layer, or a second micro-batch is following the first.
+        if running_node_number() is None and not self.parallel.mesh.overlap.thread:
             self._cut(layer)
             if args[0].requires_grad:  # Backward stops at the first layer that trains.
                 args[0].register_hook(lambda _: self._backward_through(layer - 1))
@@ -143,7 +143,7 @@ class MemoryTracker(Watcher):
             self.segment.changes += [(scratch, hidden), (scratch, -hidden)]
 
     def _kind(self) -> str:
-        if self.parallel.layout.zero == 3 and _called_by_fsdp():
+        if self.parallel.layout.zero == 3 and called_by_fsdp():
             return "gathered_weights"
         name = self.sites.current().call.name
         if name in self.routed:
@@ -161,15 +161,3 @@ class MemoryTracker(Watcher):
             self.segment.changes.append((made, -made.size))
             if made.part != len(self.parts) and made.kind not in ("gathered_weights", "static"):
                 made.kind = "expert" if made.kind == "dispatch" else "dense"
-
-
-def _called_by_fsdp() -> bool:
-    """Whether the innermost caller that is neither a watcher nor torch's plumbing is FSDP."""
-    frame = inspect.currentframe()
-    while frame := frame.f_back if frame else None:
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith("torch.distributed.fsdp"):
-            return True
-        if module.startswith(("dsv3", "torch.autograd")) and ".planning" not in module:
-            break
-    return False

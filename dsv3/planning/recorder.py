@@ -7,14 +7,17 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from dsv3.planning.collectives import collective_of
+from dsv3.parallel.layout import Layout, overlaps
+from dsv3.parallel.mesh import HOPS
+from dsv3.parallel.state import parallel_of
+from dsv3.planning.collectives import Collective, collective_of
 from dsv3.planning.products import FP8_PREFIXES, Product, attention_flops, products_of
 from dsv3.planning.report import Report, describe_rank, dtype_name
-from dsv3.planning.sites import Site, Sites
+from dsv3.planning.sites import Site, Sites, called_by_fsdp
 from dsv3.planning.values import tensors_in
 from dsv3.planning.watcher import Watcher
 from dsv3.planning.weights import EXPERTS, Weight, Weights
@@ -53,6 +56,12 @@ class Recorder(Watcher):
         self.model, self.sites, self.weights = model, Sites(model), Weights(model)
         self.report = describe_rank(model)
         self.labels: dict[str, Any] = {}  # Added to each row.
+        self.paused = False
+        self.layout = parallel_of(model).layout if hasattr(model, "parallel") else Layout()
+        self.first_micro_batch = 0  # The one that rows call 0, under `overlap`.
+        self.flops = 0  # So far.
+        # By the storage of its output, each collective in flight, and the FLOPs when it began.
+        self.in_flight: WeakKeyDictionary[Any, tuple[dict[str, Any], int]] = WeakKeyDictionary()
 
     @contextmanager
     def recording(self) -> Iterator[Report]:
@@ -72,30 +81,51 @@ class Recorder(Watcher):
     def saw(self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
         if op.is_view:
             return
-        name = op_name(op)
+        name, site = op_name(op), self.sites.current()
+        for tensor in tensors_in(*args) if self.in_flight else ():
+            if waited := self.in_flight.pop(tensor.untyped_storage(), None):
+                waited[0]["overlapped_flops"] = self.flops - waited[1]
+        labels, report = self.labels, Report() if self.paused else self.report
+        if overlaps(self.layout) and site.call.micro_batch is not None:
+            labels = labels | {"micro_batch": site.call.micro_batch - self.first_micro_batch}
         if name in COPIES and (weight := self.weights.find(args[0])):
             self.weights.alias(tensors_in(result)[0], weight)
+        attention = attention_flops(op, args, kwargs)
         for product in products_of(op, args, result):
-            if row := self._linear(product, self.sites.current()):
-                self.report.linears.append(row | {"op": name} | self.labels)
-            elif self.sites.current().phase == "step":
-                self.report.optimizer_flops += product.flops
+            if row := self._linear(product, site):
+                report.linears.append(row | {"op": name} | labels)
+                self.flops += product.flops
+            elif site.phase == "step":
+                report.optimizer_flops += product.flops
             else:
-                self.report.attention_flops += round(product.flops * repeats())
-        self.report.attention_flops += attention_flops(op, args, kwargs)
+                attention += round(product.flops * repeats())
+        self.flops += attention
+        report.attention_flops += attention * report.counts(labels)
         if collective := collective_of(op, args, kwargs, result):
-            call, phase = self.sites.current()
-            module, tensor = call.name, collective.tensor
-            if name.startswith("c10d::") and (names := self.weights.held_in(tensor)):
+            module, phase = site.call.name, site.phase
+            if name.startswith("c10d::") and (names := self.weights.held_in(collective.tensor)):
                 module, phase = _common_module(names), "step"  # A bucket of ZeRO 0 or 1.
+                labels = self.labels
             row = {"op": collective.op, "module": module, "pass": phase}
-            row |= {"mesh_dim": self._mesh_dim(collective.group), "bytes": collective.bytes}
-            row |= {"dtype": dtype_name(tensor), **collective.details}
-            self.report.collectives.append(row | self.labels)
+            report.collectives.append(row := row | self._collective(collective) | labels)
+            # FSDP's block a stream of their own.
+            if not collective.blocking or called_by_fsdp():
+                self.in_flight[collective.output.untyped_storage()] = row, self.flops
 
-    def _mesh_dim(self, group: dist.ProcessGroup) -> str:
+    def _collective(self, collective: Collective) -> dict[str, Any]:
+        hop = collective.group.group_desc if collective.group.group_desc in HOPS else None
+        row = {"mesh_dim": self._mesh_dim("ep_etp" if hop else collective.group.group_desc)}
+        return (row | {"hop": hop} if hop else row) | {
+            "bytes": collective.bytes,
+            "dtype": dtype_name(collective.tensor),
+            **collective.details,
+            "bytes_between_nodes": collective.between_nodes(self.layout.gpus_per_node),
+            "overlapped_flops": 0,
+        }
+
+    def _mesh_dim(self, group: str) -> str:
         """Of a joint dimension, such as ep_etp, the parts that have more than one rank."""
-        name = group.group_desc.removeprefix("mesh_").replace("default_pg", "world")
+        name = group.removeprefix("mesh_").replace("default_pg", "world")
         mesh = self.report.mesh
         if all(part in mesh for part in name.split("_")):
             return "_".join(part for part in name.split("_") if mesh[part]["size"] > 1)

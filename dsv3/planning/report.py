@@ -38,6 +38,11 @@ class Report:
     collectives: list[Row] = field(default_factory=list)
     attention_flops: int = 0  # Of the products that have no weight in them.
     optimizer_flops: int = 0  # Muon's, on this rank.
+    repeat: int | None = None  # The micro-batch that repeats the other's work, under `overlap`.
+
+    def counts(self, row: Row) -> bool:
+        """The totals are for one micro-batch."""
+        return self.repeat is None or row.get("micro_batch") != self.repeat
 
     def only(self, wanted: Callable[[str], object]) -> Self:
         """The rows whose name or module is `wanted`."""
@@ -49,16 +54,20 @@ class Report:
         )
 
     def totals(self) -> Row:
+        linears, collectives = (
+            list(filter(self.counts, x)) for x in (self.linears, self.collectives)
+        )
         return {
-            "linear_flops": _sums(self.linears, "pass", "flops"),
+            "linear_flops": _sums(linears, "pass", "flops"),
             "attention_flops": self.attention_flops,
-            "collective_bytes": _sums(self.collectives, "mesh_dim", "bytes"),
+            "collective_bytes": _sums(collectives, "mesh_dim", "bytes"),
+            "bytes_between_nodes": sum(row["bytes_between_nodes"] for row in collectives),
         } | ({"optimizer_flops": self.optimizer_flops} if self.optimizer_flops else {})
 
     def to_dict(self) -> Row:
         coordinate = {name: axis["index"] for name, axis in self.mesh.items()}
         document = {"rank": self.rank, "coordinate": coordinate} | vars(self)
-        del document["attention_flops"], document["optimizer_flops"]
+        del document["attention_flops"], document["optimizer_flops"], document["repeat"]
         return document | {"totals": self.totals()}
 
     def lines(self) -> list[str]:
@@ -94,17 +103,26 @@ class Report:
 
     def __str__(self) -> str:
         parts = [self._heading()]
-        for title, linears in _sections(self.linears).items():
+        for title, linears in _sections(list(filter(self.counts, self.linears))).items():
             rows = [
                 [name, count, *_mnk(row), *map(_brief, row["operands"].values())]
                 for name, count, row in folded(linears, "name")
             ]
             parts.append(_table([title, "×", *"MNK", *linears[0]["operands"]], rows))
         rows = [
-            [name or "-", count, row["op"], row["pass"], row["mesh_dim"], f"{row['bytes']:,}"]
+            [
+                name or "-",
+                count,
+                row["op"],
+                row["pass"],
+                _where(row),
+                f"{row['bytes']:,}",
+                f"{row['overlapped_flops']:.3g}",
+            ]
             for name, count, row in folded(self.collectives, "module")
         ]
-        parts.append(_table(["collectives of", "×", "op", "pass", "mesh dim", "bytes"], rows))
+        header = "collectives of", "×", "op", "pass", "mesh dim", "bytes", "FLOPs meanwhile"
+        parts.append(_table(header, rows))
         totals = self.totals()
         flops = totals["linear_flops"] | {"attention": self.attention_flops}
         flops["optimizer"] = self.optimizer_flops
@@ -113,6 +131,8 @@ class Report:
             f"Bytes in collectives: "
             f"{', '.join(f'{k} {v:,}' for k, v in totals['collective_bytes'].items()) or 'none'}"
         )
+        if crossing := totals["bytes_between_nodes"]:
+            parts[-1] += f"\nBytes sent to other nodes: {crossing:,}"
         return printable("\n\n".join(filter(None, parts)))
 
     def _heading(self) -> str:
@@ -179,6 +199,12 @@ def _sums(rows: list[Row], by: str, what: str) -> dict[str, int]:
     return dict(sums)
 
 
+def _where(row: Row) -> str:
+    words = row["mesh_dim"], row.get("hop", "").replace("_", " ")
+    number = f", micro-batch {row['micro_batch']}" if "micro_batch" in row else ""
+    return " ".join(words).strip() + number
+
+
 def _section(row: Row) -> str:
     return "recomputed" if row.get("recomputed") else row.get("phase") or row["pass"]
 
@@ -217,7 +243,9 @@ def _linear_line(row: Row) -> str:
     words = [row["name"], _section(row), *(f"{letter}={row[letter]}" for letter in "mnk")]
     for role, operand in row["operands"].items():
         words += [f"{role}={_brief(operand).strip()}", f"of {operand['global_size']}"]
-    words += [f"{key}={row[key]}" for key in ("batch", "group_sizes", "op") if key in row]
+    words += [
+        f"{key}={row[key]}" for key in ("batch", "group_sizes", "op", "micro_batch") if key in row
+    ]
     return " ".join(words).replace(", ", ",")
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.files import brief, file_error, read_json
-from dsv3.parallel.layout import Layout
+from dsv3.parallel.dispatch import counts_of, ranks_of
+from dsv3.parallel.layout import Layout, ranks_together
 
 
 def read_counts(path: Path, config: Config, tokens: int) -> tuple[int, ...]:
@@ -79,17 +80,25 @@ class Routes:
         first = rank % parts - rank % layout.tp
         whole = torch.cat(shares[first : first + layout.tp])
         self.routed = shares[rank % parts] if layout.sp else whole  # By this rank's routers.
-        self.received, self.arrivals = whole, None  # By its experts; and from each peer.
+        self.received, self.arrivals = whole, list[Tensor]()  # By its experts; and as counts.
         if layout.ep == 1 and layout.expert_tp == layout.tp:
             return
         held = config.n_routed_experts // layout.ep
         start = rank % swapping // layout.expert_tp * held
         ours = [(share - start).where(share // held == start // held, -1) for share in shares]
         ours = [share[(share >= 0).any(1)] for share in ours]
-        sent = [ours[(rank - rank % swapping + peer) % parts] for peer in range(swapping)]
-        self.received = torch.cat(sent)
-        sizes = [[len(rows), int((rows >= 0).sum())] for rows in sent]
-        self.arrivals = torch.tensor(sizes, device="cpu")
+        near, (first, own) = ranks_together(layout), (rank - rank % swapping, rank % swapping)
+        # The part of the micro-batch that each peer has, by its node and its place there.
+        peers = (first + torch.arange(swapping, device="cpu")).view(-1, near) % parts
+        self.received = torch.cat([ours[part] for part in peers.T.flatten().tolist()])
+        nodes, etp = swapping // near, layout.expert_tp
+        tables = torch.stack([counts_of(ranks_of(x, held, etp), nodes, swapping) for x in shares])
+        if nodes == 1:
+            self.arrivals = [tables[peers[0], own]]
+        else:
+            node, place = divmod(own, near)
+            to_node = tables[peers, node]
+            self.arrivals = [to_node[:, place], to_node[..., 2 * place : 2 * place + 2].sum(0)]
 
 
 def _spread(total: int, places: int) -> list[int]:

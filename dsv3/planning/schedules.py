@@ -5,17 +5,18 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from dsv3.parallel.layout import Layout
-from dsv3.parallel.pipeline.schedules import SCHEDULES, SPLIT_BACKWARD
+from dsv3.parallel.layout import Layout, overlaps, runs_pairs
+from dsv3.parallel.pipeline.schedules import SCHEDULES, SPLIT_BACKWARD, postpones_briefly
 from dsv3.torch_private import schedule_actions
 
 Action = tuple[str, int]  # A part of the work, and the stage. Micro-batches come in their order.
-PARTS = {
-    "FORWARD": ["forward"],
-    "BACKWARD_INPUT": ["backward"],
-    "BACKWARD_WEIGHT": ["weights"],
-    "FULL_BACKWARD": ["backward", "weights"],
+KINDS = {
+    "FORWARD": "forward",
+    "BACKWARD_INPUT": "inputs",
+    "BACKWARD_WEIGHT": "weights",
+    "FULL_BACKWARD": "backward",
 }
+PARTS = {"inputs": ["backward"], "backward": ["backward", "weights"]}
 
 
 class Slot(NamedTuple):
@@ -27,19 +28,40 @@ class Slot(NamedTuple):
     end: float
 
 
-def actions(layout: Layout, micro_batches: int, rank: int) -> list[Action]:
+def turns(layout: Layout, count: int, rank: int) -> list[tuple[Action, ...]]:
+    """In order, each action alone or, where DualPipeV overlaps them, a forward with a backward.
+
+    A "backward" is whole, and "inputs" is one that leaves its "weights" for later. `count` is of
+    the micro-batches, or of their pairs where two like passes run together.
+    """
     if layout.stages == 1:
-        return [("forward", 0), ("backward", 0), ("weights", 0)] * micro_batches
-    return _actions(layout.schedule, layout.pp, layout.stages, micro_batches, rank)
+        return [(("forward", 0),), (("backward", 0),)] * count
+    paired, brief = overlaps(layout) and not runs_pairs(layout), postpones_briefly(layout)
+    return _turns(layout.schedule, layout.pp, layout.stages, count, rank, paired, brief)
 
 
 @lru_cache(maxsize=256)
-def _actions(schedule: str, ranks: int, stages: int, count: int, rank: int) -> list[Action]:
-    return [
-        (part, action.stage_index)
-        for action in schedule_actions(SCHEDULES[schedule], ranks, stages, count, rank)
-        for part in PARTS.get(action.computation_type.name, [])
-    ]
+def _turns(
+    schedule: str, ranks: int, stages: int, count: int, rank: int, paired: bool, brief: bool
+) -> list[tuple[Action, ...]]:
+    found, waiting = list[tuple[Action, ...]](), list[Action]()
+    for group in schedule_actions(SCHEDULES[schedule], ranks, stages, count, rank):
+        named = ((KINDS.get(x.computation_type.name), x.stage_index) for x in group)
+        both = [(kind, stage) for kind, stage in named if kind]
+        for turn in [tuple(both)] if paired and both else [(action,) for action in both]:
+            kind, stage = turn[-1]
+            if brief and kind != "forward":
+                found += [(action,) for action in waiting]
+                waiting = [("weights", stage)] * (kind == "inputs")
+            if not (brief and kind == "weights"):
+                found.append(turn)
+    return found
+
+
+def actions(layout: Layout, count: int, rank: int) -> list[Action]:
+    """The same as "forward", "backward" and "weights", one after the other."""
+    steps = (action for turn in turns(layout, count, rank) for action in turn)
+    return [(part, stage) for kind, stage in steps for part in PARTS.get(kind, [kind])]
 
 
 def timeline(layout: Layout, count: int, seconds: Sequence[dict[str, float]]) -> Iterator[Slot]:

@@ -12,6 +12,7 @@ from dsv3.errors import UsageError
 from dsv3.fp8.linears import compute_in_fp8
 from dsv3.generation.batch import Batch, Chunk, check_supported
 from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.layout import overlaps
 from dsv3.parallel.pipeline.stages import plan_stages
 from dsv3.planning.dry_run import DryRun, Job, fake_rank, steered
 from dsv3.planning.fake_world import MetaMode
@@ -19,7 +20,8 @@ from dsv3.planning.memory import meta_model
 from dsv3.planning.recorder import Recorder
 from dsv3.planning.report import Report, ranges
 
-PASS_OF_PART = {"backward": "backward", "receive gradient": "backward", "finish": "step"}
+PASS_OF_PART = dict.fromkeys(["backward", "receive gradient", "send gradient"], "backward")
+PASS_OF_PART |= dict.fromkeys(["publish", "finish"], "step")
 
 
 def trace(
@@ -75,11 +77,15 @@ def observe(
 
     def announce(part: str, _: Any) -> None:
         recorder.sites.outside = PASS_OF_PART.get(part, "forward")
+        recorder.paused = part == "warm-up"
 
+    if trainer and overlaps(job.layout):
+        recorder.first_micro_batch = job.micro_batches - 2
+        recorder.report.repeat = 1 if job.together == 2 else None
     size, device = job.micro_batch_size, next(model.parameters()).device
     with routing(), recorder.recording(), torch.no_grad():
         if trainer:
-            trainer.run_step(job, announce)
+            trainer.run_step(job, announce, paired=True)
         elif phase == "forward":
             model(torch.zeros(size, job.seq_len, dtype=torch.int64, device=device))
         else:

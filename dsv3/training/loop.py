@@ -13,6 +13,7 @@ from dsv3.data.batches import Sequences
 from dsv3.errors import NotFiniteError
 from dsv3.model.transformer import DeepseekV3
 from dsv3.optim.clipping import gradient_norm
+from dsv3.parallel.layout import runs_pairs
 from dsv3.parallel.state import parallel_of
 from dsv3.training.trainer import Trainer
 
@@ -78,7 +79,7 @@ def train(
         start = sequences + (step - 1 - done) * recipe.batch_size + trainer.data_rank * share
         losses = _forward_backward(trainer, data, start, share, recipe.seed)
         try:
-            stats = trainer.step()
+            stats = trainer.step(wait=step == recipe.steps)
         except NotFiniteError as error:
             raise NotFiniteError(f"Step {step}: {error}") from None
         metrics = {"step": step, **{name: loss.item() for name, loss in losses.items()}}
@@ -100,8 +101,9 @@ def require_finite(trainer: Trainer, recipe: Recipe, data: Sequences, sequences:
 
     An update can ruin a model whose weights all stay finite, and only its gradients may show it.
     """
-    rows = recipe.micro_batch_size
-    if parallel_of(trainer.model).layout.pp > 1:  # The schedule needs all its micro-batches.
+    layout = parallel_of(trainer.model).layout
+    rows = recipe.micro_batch_size * (2 if runs_pairs(layout) else 1)
+    if layout.pp > 1:  # The schedule needs all its micro-batches.
         rows = recipe.batch_size // trainer.data_ranks
     losses = _forward_backward(trainer, data, sequences + trainer.data_rank * rows, rows, None)
     norm = gradient_norm(trainer._masters, losses["loss"].device)

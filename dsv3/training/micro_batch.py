@@ -54,10 +54,16 @@ class MicroBatch(ShardedContext):
         self.indexer_loss = IndexerLoss(step.model.backend, step.parallel, weight, self.seeds)
 
     def run(self) -> Tensor:
+        overlap = self.parallel.mesh.overlap
+        thread = overlap.thread
+
+        def note(module: nn.Module, _: Any, losses: Tensor) -> None:
+            if overlap.thread == thread:
+                self.added.append((module, losses))
+
         with ExitStack() as hooks:
             for module in self.step.auxiliary if self.step.terms.auxiliary else ():
-                note = module.register_forward_hook(lambda m, _, out: self.added.append((m, out)))
-                hooks.enter_context(note)
+                hooks.enter_context(module.register_forward_hook(note))
             out = call_model(self.model, self.tokens, self)
         if not self.customised:
             return out
@@ -96,6 +102,7 @@ class MicroBatch(ShardedContext):
 
     def layer(self, index: int, block: nn.Module, *inputs: Tensor) -> Tensor:
         h, step, number = inputs[0], self.step, self.number
+        step.layer_begins(index)
         if h.requires_grad and step.training:
             h = h.view_as(h)
             h.register_hook(lambda _: step.passed(index, number))
@@ -197,7 +204,7 @@ class MicroBatch(ShardedContext):
             total += loss.detach()
             if learns:
                 (weight * loss).backward()
-                self.parallel.mesh.weight_grads.take()()
+                self.parallel.mesh.weight_grads.run()
                 assert x.grad is not None
                 gradients.append(x.grad)
         if learns:

@@ -64,7 +64,9 @@ class Objective:
         micro_batch_size: int,
         terms: Terms,
         layer_finished: Callable[[int], None] = lambda layer: None,
+        layer_begins: Callable[[int], None] = lambda layer: None,
     ) -> None:
+        self.layer_begins = layer_begins
         self.model, self.parallel, self.layer_finished = uncompiled(model), parallel, layer_finished
         config, mesh, tokens = model.config, parallel.mesh, rows.tokens
         self.rows, self.terms, self.size = rows, terms, micro_batch_size
@@ -93,14 +95,18 @@ class Objective:
         self.record = record_of(model)
         self.routings: dict[int, Tensor] = {}  # By micro-batch, if they are being recorded.
 
-    def hidden(self) -> Tensor:
-        """Room for what one micro-batch passes from stage to stage."""
-        return empty_hidden(self.depths[0].inputs[: self.size], self.model, self.parallel)
+    def hidden(self, count: int = 1) -> Tensor:
+        """Room for what `count` micro-batches pass from stage to stage."""
+        return empty_hidden(self.depths[0].inputs[: count * self.size], self.model, self.parallel)
 
     def __call__(self, stage: Stage, number: int, h: Tensor | None) -> Tensor:
         """The stage's hidden state or, from the last one, a scalar. Backward starts from it."""
         out = MicroBatch(self, stage, number, h).run()
         return out if out.requires_grad else out.detach().requires_grad_(self.training)  # Frozen.
+
+    def pair(self, stage: Stage, number: int, h: Tensor | None) -> Tensor:
+        """The same for micro-batches `number` and `number` + 1, which take turns."""
+        return self.parallel.mesh.overlap.pair(lambda n, x: self(stage, number + n, x), h)
 
     def passed(self, layer: int, number: int) -> None:
         """Backward has gone through this layer, for this micro-batch."""

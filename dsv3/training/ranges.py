@@ -15,6 +15,7 @@ from torch.cuda import nvtx
 
 from dsv3.model.block import Block
 from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.overlap import Overlap
 from dsv3.parallel.state import parallel_of
 from dsv3.torch_private import after_backward, next_node_number, node_number, tree_leaves
 from dsv3.training.trainer import Trainer
@@ -25,17 +26,28 @@ class Call(NamedTuple):
     first_node: int  # Autograd numbers its nodes in the order that they are made.
 
 
-class Ranges:
-    def __init__(self, with_nvtx: bool) -> None:
-        self.with_nvtx = with_nvtx
-        self.names: set[str] = set()
+class Thread:
+    """Under `overlap`, each micro-batch has ranges of its own."""
+
+    def __init__(self) -> None:
         self.open: list[tuple[str, ExitStack]] = []  # Outermost first.
         self.calls: list[Call] = []  # The forward calls in progress.
         self.before_backward: int | None = None  # How many ranges were open when it began.
 
+
+class Ranges:
+    def __init__(self, with_nvtx: bool) -> None:
+        self.with_nvtx = with_nvtx
+        self.names: set[str] = set()
+        self.threads, self.overlap = [Thread(), Thread()], Overlap()
+
+    @property
+    def own(self) -> Thread:
+        return self.threads[self.overlap.thread]
+
     @contextmanager
     def named(self, name: str) -> Iterator[None]:
-        depth = len(self.open)
+        depth = len(self.own.open)
         self._push(name)
         try:
             yield
@@ -48,6 +60,7 @@ class Ranges:
             call: Any = kwargs.get("context") or model.new_context(model)
             self._enter(f"stage {call.stage.number}, micro-batch {call.number}")
 
+        self.overlap = trainer._parallel.mesh.overlap
         with ExitStack() as hooks:
             keep, model = hooks.enter_context, trainer.model
             # Around the other hooks, which are where the collectives are.
@@ -62,47 +75,47 @@ class Ranges:
             yield
 
     def _enter(self, name: str, *_: Any) -> None:
-        self.calls.append(Call(name, next_node_number()))
-        self._push(f"{name} {'forward' if self.before_backward is None else 'recompute'}")
+        self.own.calls.append(Call(name, next_node_number()))
+        self._push(f"{name} {'forward' if self.own.before_backward is None else 'recompute'}")
 
     def _leave(self, *ending_in_result: Any) -> None:
-        if self.before_backward is None:  # A recomputed graph is never run.
-            names = [f"{call.name} backward" for call in self.calls]
-            for node in _nodes_behind(ending_in_result[-1], self.calls[-1].first_node):
+        if self.own.before_backward is None:  # A recomputed graph is never run.
+            names = [f"{call.name} backward" for call in self.own.calls]
+            for node in _nodes_behind(ending_in_result[-1], self.own.calls[-1].first_node):
                 if node.metadata.setdefault("ranges", names) is names:  # Inner modules came first.
                     node.register_prehook(partial(self._reach, names))
-        self.calls.pop()
-        self._pop_to(len(self.open) - 1)
+        self.own.calls.pop()
+        self._pop_to(len(self.own.open) - 1)
 
     def _reach(self, names: list[str], _: Any) -> None:
         """Backward has come to a node that belongs in the ranges `names`."""
-        if self.before_backward is None:
-            self.before_backward = len(self.open)
+        if self.own.before_backward is None:
+            self.own.before_backward = len(self.own.open)
             after_backward(self._end_backward)
-        for depth, name in enumerate(names, self.before_backward):
-            if depth == len(self.open) or self.open[depth][0] != name:
+        for depth, name in enumerate(names, self.own.before_backward):
+            if depth == len(self.own.open) or self.own.open[depth][0] != name:
                 self._pop_to(depth)
                 self._push(name)
-        self._pop_to(self.before_backward + len(names))
+        self._pop_to(self.own.before_backward + len(names))
 
     def _end_backward(self) -> None:
-        self._pop_to(self.before_backward or 0)
-        self.before_backward = None
+        self._pop_to(self.own.before_backward or 0)
+        self.own.before_backward = None
 
     def _put_off(self, job: Callable[[], object]) -> Callable[[], object]:
         """A weight gradient, or a layer's reduction, runs later under its own name."""
-        return self.named(f"{self.open[-1][0].removesuffix(' backward')} deferred")(job)
+        return self.named(f"{self.own.open[-1][0].removesuffix(' backward')} deferred")(job)
 
     def _push(self, name: str) -> None:
         self.names.add(name)
-        self.open.append((name, closing := ExitStack()))
+        self.own.open.append((name, closing := ExitStack()))
         closing.enter_context(torch.profiler.record_function(name))
         if self.with_nvtx:  # Not push and pop: on CUDA, backward has a thread of its own.
             closing.callback(nvtx.range_end, nvtx.range_start(name))
 
     def _pop_to(self, depth: int) -> None:
-        while len(self.open) > depth:
-            self.open.pop()[1].close()
+        while len(self.own.open) > depth:
+            self.own.open.pop()[1].close()
 
 
 def _visible_modules(model: DeepseekV3) -> Iterator[tuple[str, nn.Module]]:

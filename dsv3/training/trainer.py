@@ -20,8 +20,10 @@ from dsv3.optim.qk_clip import check as check_qk_clip
 from dsv3.optim.qk_clip import clip_heads
 from dsv3.optim.state_dict import load_state_dict, state_dict
 from dsv3.optim.stepping import MasterOptimizer
+from dsv3.parallel.layout import overlaps, runs_pairs
 from dsv3.parallel.pipeline.schedules import Pipeline
 from dsv3.parallel.state import compute_dtype, parallel_of, require_known_weights
+from dsv3.stages import Stage
 from dsv3.training.evaluation import log_probs, mean_loss
 from dsv3.training.frozen import (
     freeze_all_but_indexers,
@@ -152,8 +154,16 @@ class Trainer:
         if not self._masters.pending:
             self._passes.clear()
         more = bool(self._passes)
-        with torch.enable_grad(), self._fp8_weights(not more), self._masters.collecting(more):
-            run = Objective(self.model, self._parallel, rows, size, terms, self._layer_finished)
+        layout, mesh = self._parallel.layout, self._parallel.mesh
+        mesh.transfers.moving.clear()  # What an interrupted pass left there.
+        with (
+            torch.enable_grad(),
+            self._masters.collecting(more),
+            self._fp8_weights(not more),
+            mesh.overlap.allowed(self._device) if overlaps(layout) else nullcontext(),
+        ):
+            layers = self._layer_finished, self._layer_begins
+            run = Objective(self.model, self._parallel, rows, size, terms, *layers)
             self._run_micro_batches(run)
         run.finish()
         self._passes.append(run)
@@ -195,19 +205,22 @@ class Trainer:
             return log_probs(self.model, rows, self.micro_batch_size)
 
     @torch.no_grad()
-    def step(self) -> dict[str, Any]:
+    def step(self, *, wait: bool = True) -> dict[str, Any]:
         """Clip, then update the weights and the routing bias.
 
         Returns `grad_norm` (before clipping), `lr`, and `expert_load`: how many tokens chose each
         expert, int64 [layers with experts, E]. With `qk_clip` it also returns `max_logits`: each
         head's largest attention logit in the step, float32 [layers, H].
+
+        With `wait=False`, ZeRO-1's new weights are still travelling when it returns, and hide
+        behind the next `forward_backward`. Until then, only the Trainer's methods may read them.
         """
         if not (self._passes and self._masters.pending):
             raise UsageError("There are no gradients to step on: call forward_backward first.")
         with self._range("update"):
-            return self._update()
+            return self._update(wait)
 
-    def _update(self) -> dict[str, Any]:
+    def _update(self, wait: bool) -> dict[str, Any]:
         predicted = any(len(run.depths) > 1 for run in self._passes)
         indexed = any(run.terms.indexer_weight for run in self._passes)
         for master in resting(self.model, self._masters.all, predicted, indexed):
@@ -224,7 +237,7 @@ class Trainer:
         self._copies.drop()
         trained = {id(m.parameter) for m, _ in self._optim.held() if m.values.grad is not None}
         stats = {} if (largest := self._max_logits()) is None else {"max_logits": largest}
-        self._step_optimizer()
+        self._step_optimizer(wait)
         self._masters.clear()
         load = torch.stack([run.load for run in self._passes]).sum(0)
         self._passes.clear()
@@ -244,10 +257,12 @@ class Trainer:
 
         `torch.distributed.checkpoint` saves it, and loads it into that of a Trainer of any layout.
         """
+        self._masters.wait_for_weights()
         return state_dict(self.model, self._optim)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state`, and drop any gradients. Every rank must call this."""
+        self._masters.wait_for_weights()
         load_state_dict(self.model, self._optim, state)
         self._masters.clear()
 
@@ -257,22 +272,34 @@ class Trainer:
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         anew = not (self._passes and self._masters.pending)
+        self._masters.wait_for_weights()
         with self._range("evaluate"), self._fp8_weights(anew):
+            self._copies.make()
             yield
+
+    def _layer_begins(self, layer: int) -> None:
+        self._masters.wait_for_weights(layer)
+        self._copies.make(layer)
 
     def _layer_finished(self, layer: int) -> None:
         with self._range(f"model.layers.{layer} reduction"):
             self._masters.layer_finished(layer)
 
     def _run_micro_batches(self, run: Objective) -> None:
-        if len(self._parallel.stages) > 1:
-            self._pipeline_for(run).run(run)
-        else:
-            for number in range(run.count):
-                run(self._parallel.stages[0], number, None).backward()
+        each = 2 if runs_pairs(self._parallel.layout) else 1
 
-    def _step_optimizer(self) -> None:
-        self._optim.step(then=self._clip_heads)
+        def run_stage(stage: Stage, unit: int, h: Tensor | None) -> Tensor:
+            paired = each == 2 and 2 * unit + 1 < run.count
+            return (run.pair if paired else run)(stage, each * unit, h)
+
+        if len(self._parallel.stages) > 1:
+            self._pipeline_for(run, each).run(run_stage)
+        else:
+            for unit in range(-(-run.count // each)):
+                run_stage(self._parallel.stages[0], unit, None).backward()
+
+    def _step_optimizer(self, wait: bool = True) -> None:
+        self._optim.step(self._clip_heads, wait)
 
     def _clip_heads(self) -> None:
         if self.qk_clip and (largest := self._max_logits()) is not None:
@@ -298,10 +325,11 @@ class Trainer:
         more = f" and {len(names) - 1} other parameters" if len(names) > 1 else ""
         return f"The loss is finite, but not the gradient of {names[-1]}{more}."
 
-    def _pipeline_for(self, run: Objective) -> Pipeline:
+    def _pipeline_for(self, run: Objective, each: int) -> Pipeline:
         key = run.size, run.depths[0].inputs.shape
         if not self._pipeline or self._pipeline[0] != key:
-            self._pipeline = key, Pipeline(self._parallel, run.count, run.hidden(), self._device)
+            sizes = run.count // each, run.hidden(each)
+            self._pipeline = key, Pipeline(self._parallel, *sizes, self._device)
         return self._pipeline[1]
 
 

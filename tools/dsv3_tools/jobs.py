@@ -28,7 +28,6 @@ FIGURES = {
     "bandwidth": ("--gpu-bandwidth", "GB/S", "the bandwidth of its own memory"),
     "link": ("--gpu-link", "GB/S", "the bandwidth in each direction between GPUs of one node"),
     "network": ("--gpu-network", "GB/S", "each GPU's bandwidth in each direction between nodes"),
-    "per_node": ("--gpus-per-node", "N", "GPUs in each node (default: 8)"),
 }
 
 
@@ -61,9 +60,7 @@ def add_gpu_flags(parser: ArgumentParser, figures: tuple[str, ...], default: str
     add("--gpu", type=str.lower, choices=GPUS, default=default, help=about)
     for name in figures:
         flag, unit, about = FIGURES[name]
-        kind = (
-            flags.at_least(1) if unit == "N" else flags.at_least(0.001 * (name != "reserve"), float)
-        )
+        kind = flags.at_least(0.001 * (name != "reserve"), float)
         add(flag, dest=f"gpu_{name}", type=kind, metavar=unit, help=about)
 
 
@@ -74,6 +71,7 @@ def gpu_from(args: Namespace) -> Gpu | None:
             raise UsageError("--reserve needs --gpu or --gpu-memory.")
         return None
     gpu = replace(GPUS[args.gpu or "h100"], **own)
+    gpu = replace(gpu, per_node=args.gpus_per_node or gpu.per_node)
     if args.fp8 and not gpu.fp8:
         raise UsageError(f"The {gpu.name} has no FP8. Leave out --fp8, or name another --gpu.")
     if gpu.usable_bytes <= 0:
@@ -89,6 +87,8 @@ def config_from(args: Namespace) -> Config:
 
 def job_from(args: Namespace, training: bool = True) -> "Job":
     config, layout = config_from(args), flags.layout_from(args)
+    if hasattr(args, "gpu") and (gpu := gpu_from(args)):
+        layout = replace(layout, gpus_per_node=gpu.per_node)
     layout = resolved(layout, args.world_size or layout.least_world_size, config)
     if training:
         batch = flags.batch_from(args, layout, config)
@@ -144,7 +144,8 @@ def layout_flags(layout: Layout) -> list[str]:
     for name in (field.name for field in fields(Layout)):
         if (value := getattr(layout, name)) != getattr(usual, name):
             text = ",".join(map(str, value)) if name == "split" else str(value)
-            words += [f"--{name}"] if value is True else [f"--{name}", text]
+            flag = f"--{name.replace('_', '-')}"
+            words += [flag] if value is True else [flag, text]
     return words
 
 

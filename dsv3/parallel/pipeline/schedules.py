@@ -1,6 +1,7 @@
 """Running a rank's stages: by torch's schedules in training, and in plain order otherwise."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
+from dsv3.parallel.layout import Layout, overlaps, runs_pairs
+from dsv3.parallel.pipeline.stage import PipelineStage
 from dsv3.parallel.state import Parallel
 from dsv3.stages import Stage
-from dsv3.torch_private import pipeline_stage
+from dsv3.torch_private import run_pairs_with
 
 SCHEDULES: dict[str, Any] = {
     "1f1b": pipelining.Schedule1F1B,
@@ -25,38 +28,48 @@ SPLIT_BACKWARD = ("zero-bubble", "dualpipev")
 RunStage = Callable[[Stage, int, Tensor | None], Tensor]
 
 
+def postpones_briefly(layout: Layout) -> bool:
+    """Whether only one backward pass's weight gradients may wait, whatever the schedule allows.
+
+    Their operands are as large as the activations that full recomputation is meant to save.
+    """
+    return layout.recompute == "full"
+
+
 class Pipeline:
     """Forward and backward of `count` micro-batches, whose hidden states are like `hidden`."""
 
     def __init__(
         self, parallel: Parallel, count: int, hidden: Tensor, device: torch.device
     ) -> None:
-        self.weight_grads, self.count = parallel.mesh.weight_grads, count
-        self.split = parallel.layout.schedule in SPLIT_BACKWARD
+        layout, mesh, self.count = parallel.layout, parallel.mesh, count
+        kind = SCHEDULES[layout.schedule]
+        single = issubclass(kind, pipelining.schedules.PipelineScheduleSingle)
         self.modules = [_StageModule(stage) for stage in parallel.own_stages]
         # With the shapes given, torch doesn't run the model an extra time to find them.
         hidden = torch.empty_like(hidden, device="meta", requires_grad=True)
         number = torch.empty(1, dtype=torch.int64, device="meta")
         loss = torch.empty((), device="meta", requires_grad=True)
-        stages = [
-            pipeline_stage()(
+        self.stages = [
+            PipelineStage(
                 module,
                 module.stage.number,
                 len(parallel.stages),
                 device,
                 input_args=number if module.stage.first else hidden,
                 output_args=loss if module.stage.last else hidden,
-                group=parallel.mesh["pp"].group,
-                # Backward runs once, and leaves the weight gradients for the schedule to place.
-                dw_builder=self.weight_grads.take,
+                group=mesh["pp"].group,
+                store=mesh.weight_grads,
+                brief=postpones_briefly(layout),
+                looped=not single,
             )
             for module in self.modules
         ]
-        kind = SCHEDULES[parallel.layout.schedule]
-        single = issubclass(kind, pipelining.schedules.PipelineScheduleSingle)
-        self.schedule = kind(
-            stages[0] if single else stages, count, loss_fn=lambda loss, _: loss, scale_grads=False
-        )
+        stages = self.stages[0] if single else self.stages
+        self.schedule = kind(stages, count, loss_fn=lambda loss, _: loss, scale_grads=False)
+        if overlaps(layout) and not runs_pairs(layout):
+            # Backward goes first: its gradients leave at once, and travel behind the attention.
+            run_pairs_with(self.schedule, partial(mesh.overlap.together, other_first=True))
 
     def run(self, run_stage: RunStage) -> None:
         numbers = torch.arange(self.count, device="cpu")
@@ -66,9 +79,10 @@ class Pipeline:
             self.schedule.step(*first, number=numbers, target=numbers, return_outputs=False)
         finally:
             self._hand_over(None)
+        for stage in self.stages:
+            stage.finish_sending("forward", "backward")
 
     def _hand_over(self, run_stage: RunStage | None) -> None:
-        self.weight_grads.held = self.split and run_stage is not None
         for module in self.modules:
             module.run_stage = run_stage
 
