@@ -199,7 +199,8 @@ class DryRun(Trainer):
             self._forward_beside_backward(run)
         else:
             each = 2 if runs_pairs(layout) else 1
-            for left, self.split in enumerate(self.rounds, -len(self.rounds)):
+            for left, split in enumerate(self.rounds, -len(self.rounds)):
+                self.split = split
                 self._pass_through(run, max(run.count + each * left, 0), each)
         self.announce("finish", None)
 
