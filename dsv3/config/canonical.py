@@ -16,8 +16,13 @@ if TYPE_CHECKING:
 
 def canonical(config: "Config") -> Fields:
     """The values to put in place of the config's own."""
+    if config.llama_4_scaling_beta and not config.rope_scaling:
+        raise UsageError(
+            "llama_4_scaling_beta counts positions by YaRN's original_max_position_embeddings. "
+            "Give a rope_scaling, or set it to 0."
+        )
     bias = {"router_bias": config.router_bias or config.topk_method != "noaux_tc"}
-    return bias | _indexer(config) | _mlp_types(config) | _query_scale(config)
+    return bias | _indexer(config) | _mlp_types(config)
 
 
 def _indexer(config: "Config") -> Fields:
@@ -51,17 +56,6 @@ def _mlp_types(config: "Config") -> Fields:
         dense = kinds.index("sparse")
     mixed = "dense" in kinds[dense:]
     return {"first_k_dense_replace": dense, "mlp_layer_types": kinds if mixed else None}
-
-
-def _query_scale(config: "Config") -> Fields:
-    if config.rope_scaling or not config.llama_4_scaling_beta:
-        return {"llama_4_scaling_length": None}
-    if not config.llama_4_scaling_length:
-        raise UsageError(
-            "llama_4_scaling_beta needs the positions to a step: YaRN's "
-            "original_max_position_embeddings, or without YaRN a llama_4_scaling_length."
-        )
-    return {}
 
 
 def _by_layer(config: "Config", name: str, *choices: str) -> tuple[str, ...]:

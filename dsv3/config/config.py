@@ -93,7 +93,6 @@ class Config:
     post_mlp_layernorm: bool = False  # A norm on the result of each layer of experts.
     # The query at position p is multiplied by 1 + beta · ln(1 + p // length).
     llama_4_scaling_beta: float = option(0.0, least=0, null=0.0)
-    llama_4_scaling_length: int | None = size(None)  # With YaRN, its original context is taken.
     embedding_initializer_range: float | None = option(None, above=0)
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ from dsv3.errors import UsageError, suggestion
 from dsv3.files import brief
 
 # Fields that follow from the others, and would go stale if they were kept.
-_DERIVED = "architectures", "head_dim", "qk_head_dim", "q_head_dim", "transformers_version"
+_DERIVED = "architectures", "head_dim", "qk_head_dim", "transformers_version"
 # These are written only where they differ, so that a V3 file has V3's fields alone.
 _UNWRITTEN = AS_IN_V3 | {"embedding_initializer_range": None}
 _LISTS = "eos_token_id", "indexer_types", "mlp_layer_types"
@@ -111,6 +111,8 @@ def refuse_unimplemented(given: Mapping[str, Any], refused: Fields = REFUSED_IN_
     for name, value in given.items():
         if name in refused and value not in (None, refused[name]):
             fix = "Remove it" if refused[name] is None else f"Set it to {json.dumps(refused[name])}"
+            if name == "moe_layer_freq":
+                fix += ", and give mlp_layer_types"
             if name == "index_topk":
                 fix = 'For sparse attention, set model_type to "deepseek_v32"'
             raise UsageError(f"{name}={brief(value)} is not supported. {fix}.")

@@ -28,7 +28,6 @@ AS_IN_V3: Fields = NO_INDEXER | {
     "router_bias": True,
     "post_mlp_layernorm": False,
     "llama_4_scaling_beta": 0.0,
-    "llama_4_scaling_length": None,
 }
 # Fields that change the mathematics, each with the one value that is implemented.
 REFUSED: Fields = {
@@ -128,7 +127,7 @@ _NO_EXPERTS = {
 _DEEPSEEK_V3 = Family(
     "DeepseekV3ForCausalLM",
     _V3,
-    AS_IN_V3,
+    AS_IN_V3 | {"embedding_initializer_range": None},
     REFUSED_IN_V3 | {"index_topk": None},
     _V3_ALIASES,
     computes=_routes_as_v3,
@@ -206,7 +205,8 @@ FAMILIES = {
         | {"n_routed_experts": 128, "q_lora_rank": None, "initializer_range": 0.006},
         _constants(),
         aliases=_V3_ALIASES | {"num_shared_experts": "n_shared_experts"},
-        write=spellings.write_expert_counts,
+        read=spellings.read_head_widths,
+        write=spellings.write_publishers_fields,
     ),
     "axk1": Family(
         "AXK1ForCausalLM",
@@ -232,8 +232,9 @@ FAMILIES = {
         | {"n_routed_experts": 128, "num_experts_per_tok": 4, "routed_scaling_factor": 1.0}
         | {"q_lora_rank": 1024, "kv_lora_rank": 256, "qk_nope_head_dim": 64}
         | {"max_position_embeddings": 1048576, "bos_token_id": 1, "eos_token_id": 2},
-        _constants(*spellings.QUERY_SCALE, scoring_func="softmax", router_bias=False),
+        _constants(spellings.BETA, scoring_func="softmax", router_bias=False),
         stated=(),
+        computes=lambda fields: bool(fields["rope_scaling"]),  # Its class fails without YaRN.
         read=spellings.read_query_scale,
         write=spellings.write_query_scale,
         renamed=WITHOUT_PREFIX,

@@ -10,10 +10,14 @@ from dsv3.files import brief
 
 Fields = dict[str, Any]
 
-QUERY_SCALE = _BETA, _LENGTH = "llama_4_scaling_beta", "llama_4_scaling_length"
-_ORIGINAL = "original_max_position_embeddings"
-_MISTRAL_ROPE = {"type": "yarn", "factor": 128.0, _ORIGINAL: 8192, _BETA: 0.1}
-_MISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+BETA = "llama_4_scaling_beta"
+_MISTRAL_ROPE = {
+    "type": "yarn",
+    "factor": 128.0,
+    "original_max_position_embeddings": 8192,
+    BETA: 0.1,
+}
+_MISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 10000.0}
 _ATTENTION_TYPES = "indexed_attention", "deepseek_sparse_attention", "full_attention"
 
 
@@ -66,12 +70,14 @@ def read_one_dense_layer(document: Fields, defaults: Fields) -> None:
 
 
 def read_expert_frequency(document: Fields, defaults: Fields) -> None:
+    """The frequency is not kept, since it could come to contradict the list."""
     if document.get("mlp_layer_types") is None:
         first = _whole(document, "first_k_dense_replace", 1, least=0)
         every = _whole(document, "moe_layer_freq", 1)
         document["mlp_layer_types"] = [
             "dense" if i < first or i % every else "sparse" for i in _layers(document, defaults)
         ]
+    document.pop("moe_layer_freq", None)
 
 
 def write_mlp_types(document: Fields) -> None:
@@ -88,8 +94,17 @@ def read_initializer_ranges(document: Fields, defaults: Fields) -> None:
         document["embedding_initializer_range"] = 2 * usual
 
 
-def write_expert_counts(document: Fields) -> None:
-    """The publisher's code knows them by these names alone."""
+def read_head_widths(document: Fields, defaults: Fields) -> None:
+    document.pop("q_head_dim", None)  # It follows from other fields, and would go stale.
+
+
+def write_publishers_fields(document: Fields) -> None:
+    """Sarvam's own code, which `auto_map` names, knows the model and its sizes by these names."""
+    code = document.get("auto_map")
+    if isinstance(code, Mapping) and isinstance(kind := code.get("AutoModelForCausalLM"), str):
+        document["architectures"] = [kind.rpartition(".")[2]]
+        document["q_head_dim"] = document["qk_nope_head_dim"] + document["qk_rope_head_dim"]
+        document["head_dim"] = document["kv_lora_rank"] + document["qk_rope_head_dim"]
     document["num_experts"] = document["n_routed_experts"]
     document["num_shared_experts"] = document["n_shared_experts"]
 
@@ -102,7 +117,7 @@ def read_query_scale(document: Fields, defaults: Fields) -> None:
         raise UsageError(f"{key} must be an object or null, not {brief(rope)}.")
     rope = document[key] = dict(rope)
     rope.pop("max_position_embeddings", None)
-    document[_BETA], document[_LENGTH] = rope.pop(_BETA, None), rope.get(_ORIGINAL)
+    document[BETA] = rope.pop(BETA, None)
     share = _rotary_share(defaults | document)
     for place in rope, document:
         stated = place.pop("partial_rotary_factor", None)
@@ -113,13 +128,12 @@ def read_query_scale(document: Fields, defaults: Fields) -> None:
 
 
 def write_query_scale(document: Fields) -> None:
-    length = document.pop(_LENGTH, document["max_position_embeddings"])
-    rope = document.pop("rope_scaling") or {"type": "default", _ORIGINAL: length}
+    rope = document.pop("rope_scaling")
     document["rope_parameters"] = rope | {
         "rope_type": rope["type"],
         "rope_theta": document.pop("rope_theta"),
         "partial_rotary_factor": _rotary_share(document),
-        _BETA: document.pop(_BETA, 0.0),
+        BETA: document.pop(BETA, 0.0),
     }
     document.setdefault("pad_token_id", None)
 

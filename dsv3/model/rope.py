@@ -31,10 +31,10 @@ def rotary_at(positions: Tensor, config: Config) -> Rotary:  # [B or 1, S]
         length = _rotary_length(yarn)
     angle = positions[..., None].float() * frequency
     rotary = Rotary(length * angle.cos(), length * angle.sin())
-    if not (beta := config.llama_4_scaling_beta):
+    if not (yarn and (beta := config.llama_4_scaling_beta)):
         return rotary
-    step = yarn.original_max_position_embeddings if yarn else config.llama_4_scaling_length or 1
-    return cast(Rotary, ScaledRotary(*rotary, 1 + beta * (positions // step).float().log1p()))
+    steps = positions.clamp(min=0) // yarn.original_max_position_embeddings  # Padding may be at -1.
+    return cast(Rotary, ScaledRotary(*rotary, 1 + beta * steps.float().log1p()))
 
 
 def softmax_scale(config: Config) -> float:

@@ -110,6 +110,27 @@ def test_sarvams_own_spelling():
     assert (config.n_routed_experts, config.n_shared_experts) == (16, 2)
     assert config.rope_scaling.factor == 40
     assert config.override(["n_routed_experts=32"]).to_dict()["num_experts"] == 32
+    code = {"auto_map": {"AutoModelForCausalLM": "modeling.SarvamMLAForCausalLM"}}
+    saved = read("sarvam_mla", **own, **code).to_dict()
+    assert saved["architectures"] == ["SarvamMLAForCausalLM"] and own.items() <= saved.items()
+
+
+def test_mistrals_query_scale_needs_yarn_and_takes_padding_at_any_position():
+    config = read("mistral4", **FIELDS["mistral4"])
+    with pytest.raises(UsageError, match="llama_4_scaling_beta counts positions by YaRN"):
+        config.override(["rope_scaling=null"])
+    plain = config.override(["rope_scaling=null", "llama_4_scaling_beta=0"])
+    assert plain.to_dict()["model_type"] == "dsv3"
+    assert read("mistral4", rope_theta=50).rope_theta == 10000  # As in transformers.
+    mask = torch.tensor([[0, 0, 1, 1]])
+    logits = DeepseekV3(config)(mask, attention_mask=mask, position_ids=mask.cumsum(1) - 1)
+    assert logits.isfinite().all()
+
+
+def test_a_v3_file_keeps_the_other_families_fields_without_reading_them():
+    others = {"embedding_initializer_range": 0, "q_head_dim": 192, "v_head_dim": 128}
+    config = read("deepseek_v3", **others)
+    assert config == read("deepseek_v3") and others.items() <= config.to_dict().items()
 
 
 @pytest.mark.parametrize(
@@ -123,7 +144,7 @@ def test_sarvams_own_spelling():
         (SMALL | {"indexer_rope_interleave": True}, "glm_moe_dsa"),
         (SMALL | {"indexer_types": ("full", "shared") * 2}, "dsv3"),
         (SMALL | {"rope_interleave": False}, "dsv3"),
-        ({"llama_4_scaling_beta": 0.1, "llama_4_scaling_length": 4}, "dsv3"),
+        ({"llama_4_scaling_beta": 0.1, "rope_scaling": {"type": "yarn", "factor": 2.0}}, "dsv3"),
     ],
 )
 def test_a_config_is_saved_as_a_type_that_computes_it(fields, model_type):

@@ -16,7 +16,7 @@ SAMPLED = 32  # Values of each tensor.
 SETTINGS = (
     *("rope_theta", "rope_scaling", "rope_interleave", "max_position_embeddings", "rms_norm_eps"),
     *("num_experts_per_tok", "n_group", "topk_group", "norm_topk_prob", "routed_scaling_factor"),
-    *("index_topk", "indexer_rope_interleave", "llama_4_scaling_beta", "llama_4_scaling_length"),
+    *("index_topk", "indexer_rope_interleave", "llama_4_scaling_beta"),
 )
 
 

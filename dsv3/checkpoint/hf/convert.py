@@ -28,9 +28,9 @@ def convert(
     """
     folder = sources.preview(source, masters=True)
     check_target(target, folder.path)
-    if dtype == FP8 and any(
-        name.endswith(names.SCALE) for name in (*folder.index, *folder.entries)
-    ):
+    held = {*folder.index, *folder.entries}
+    scaled = {name.removesuffix(names.SCALE) for name in held if name.endswith(names.SCALE)}
+    if dtype == FP8 and scaled & folder.table.keys():
         raise _fp8_already(folder)
     folder = sources.opened(source, folder).verified()
     check_target(target, folder.path)

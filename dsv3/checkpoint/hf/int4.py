@@ -33,6 +33,11 @@ def group_size(config: Config) -> int:
     groups = settings.get("config_groups")
     for group in groups.values() if isinstance(groups, dict) and groups else [{}]:
         match group:
+            case {"input_activations": dict()}:
+                raise UsageError(
+                    f"quantization_config has input_activations, but {METHOD} can be read only "
+                    "with quantised weights alone. Use the model's bfloat16 release."
+                )
             case {"weights": dict(weights)}:
                 stated = settings | weights
             case _:

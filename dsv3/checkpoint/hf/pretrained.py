@@ -226,7 +226,8 @@ def places_in(source: Folder, config: Config) -> dict[str, str]:
         # A tied folder can fill a separate head, from the embedding.
         places[name] = found.source if found.optional else place
     if config.tie_word_embeddings and not source.config.tie_word_embeddings:
-        raise file_error(source.path, f"tie_word_embeddings would discard its {names.HEAD}.")
+        cause = f"tie_word_embeddings would discard its {names.HEAD}. Set that to false."
+        raise file_error(source.path, cause)
     return places
 
 
