@@ -37,6 +37,8 @@ class Progress:
         self.done += 1
         left = timedelta(seconds=round((now - self.began) / self.done * (self.steps - step)))
         parts = [f"step {step}/{self.steps}", f"loss {metrics['loss']:.3f}"]
+        if "indexer_loss" in metrics:
+            parts.append(f"indexer {metrics['indexer_loss']:.3f}")
         parts.append(f"{metrics['tokens_per_s']:,.0f} tokens/s")
         if "max_load" in metrics:
             parts.append(f"max load {metrics['max_load']:.2f}×")

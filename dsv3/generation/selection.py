@@ -2,10 +2,12 @@
 
 from torch import Tensor
 
+from dsv3.fp8.weights import HeldLinear
 from dsv3.generation.cache import up_projections
 from dsv3.inputs.selection import Selection
-from dsv3.lora.modules import LoraLinear
 from dsv3.model.attention import Attention
+from dsv3.model.layers import Linear
+from dsv3.parallel.forward import is_customised
 
 
 class CachedSelection(Selection):
@@ -31,7 +33,7 @@ class CachedSelection(Selection):
         return self._extended(self.latents, latents)
 
     def up_projections(self, attention: Attention, latent: Tensor) -> tuple[Tensor, Tensor]:
-        if isinstance(attention.kv_b_proj, LoraLinear):
+        if is_customised(attention.kv_b_proj, Linear, HeldLinear):
             return super().up_projections(attention, latent)
         return up_projections(attention)  # Views, which cost a step nothing.
 

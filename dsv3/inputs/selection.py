@@ -50,10 +50,11 @@ class Selection(Mask):
         self.served = type(attention)
         if self.dense and not self.teaches:
             return super().__call__(attention, q, latent, k_rope)
-        if not hasattr(attention.kv_b_proj, "backend"):
+        linear = attention.kv_b_proj.forward, attention.up_project
+        if not all(getattr(x, "func", x).__module__.startswith("dsv3.") for x in linear):
             raise UsageError(
                 "Sparse attention folds kv_b_proj into the queries, which it can't do with a "
-                "module of your own there. Use dsv3.add_lora for an adapter."
+                "module or an up_project of your own. Use dsv3.add_lora for an adapter."
             )
         if index is not None:
             index = index._replace(k=self.all_keys(index.k))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from dsv3.backends import Backend
 from dsv3.backends.eager import whole_keys
 from dsv3.config import Config
+from dsv3.errors import UsageError
 from dsv3.inputs.mask import CAUSAL, Mask
 from dsv3.inputs.selection import Selection
 from dsv3.model.indexer import Indexer
@@ -59,6 +60,8 @@ class Attention(nn.Module):
         latent, k_rope = self.kv_a_proj_with_mqa(x).split([c.kv_lora_rank, c.qk_rope_head_dim], -1)
         latent = self.fan_out(self.kv_a_layernorm(latent))  # (1)
         k_rope = self.rotate(self.fan_out(k_rope).unsqueeze(2), rotary).squeeze(2)  # (3)
+        if c.index_topk and not (core or self.indexer):
+            raise UsageError("This layer shares another's choice of keys: call the whole model.")
         if self.indexer is not None:  # V3.2's sparse attention.
             select: Callable[..., Tensor] = core or Selection()
             core = partial(select, index=self.indexer(x, q_latent, rotary))

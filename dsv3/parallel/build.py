@@ -16,7 +16,7 @@ from dsv3.parallel import launch
 from dsv3.parallel.capacity import SHRINK, activation_bytes, require_room
 from dsv3.parallel.layout import Layout
 from dsv3.parallel.parallelize import allocate, shard
-from dsv3.torch_private import local
+from dsv3.torch_private import local, uncompiled
 
 
 def build(
@@ -88,7 +88,7 @@ def require_step_room(
     _require_weights(trained * _training_bytes(layout) + frozen, device, training=True)
     size, micro_size, seq_len = batch
     needed = activation_bytes(config, layout, micro_size * seq_len, 1 if fp8 else dtype.itemsize)
-    needed *= not indexer_warmup  # Then no layer keeps anything for backward.
+    needed *= not indexer_warmup  # Then only the indexers keep anything for backward.
     needed += trained * dtype.itemsize + frozen
     needed += size // (layout.dp or 1) * seq_len * torch.int64.itemsize
     what = f"a step of {size} × {seq_len} tokens, in micro-batches of {micro_size},"
@@ -101,10 +101,12 @@ def indexer_ids(model: nn.Module) -> set[int]:
 
 
 def keep_indexers_learning(model: nn.Module) -> None:
-    """Freeze every other weight."""
+    """Freeze every other weight, and note their names."""
     learning = indexer_ids(model)
-    for p in model.parameters():
-        p.requires_grad_(p.requires_grad and id(p) in learning)
+    for name, p in uncompiled(model).named_parameters():
+        if p.requires_grad and id(p) not in learning:
+            vars(uncompiled(model)).setdefault("frozen_for_warmup", set()).add(name)
+            p.requires_grad_(False)
 
 
 def _training_bytes(layout: Layout | None) -> int:

@@ -126,6 +126,11 @@ class Layout:
                 f"split {','.join(map(str, self.split))} must add up to the model's {layers} "
                 "layers, with at least one in each stage but the first and the last."
             )
+        if self.split[-1] == 0 and tail_shares(config):
+            raise UsageError(
+                "split leaves the last stage without a layer, but the prediction modules share the "
+                "last layer's indexer. Give that stage the layer."
+            )
         if cut := sorted(set(accumulate(self.split)) - {*starts, layers}):
             raise UsageError(
                 f"split starts a stage at layer {cut[0]}, which shares an earlier layer's indexer. "
@@ -166,6 +171,11 @@ def stage_starts(config: Config) -> list[int]:
     """The layers at which a pipeline stage can start. No indexer's choice passes between stages."""
     layers = range(config.num_hidden_layers)
     return [layer for layer in layers if not config.index_topk or config.has_indexer(layer)]
+
+
+def tail_shares(config: Config) -> bool:
+    """Whether the prediction modules attend to the keys that the last layer chose."""
+    return bool(config.index_topk) and not config.prediction_indexer
 
 
 def _factors(number: int) -> list[int]:

@@ -8,6 +8,7 @@ from dsv3.lora.attach import lora_of
 from dsv3.model.transformer import DeepseekV3
 from dsv3.optim.master import Master
 from dsv3.parallel.build import indexer_ids, keep_indexers_learning
+from dsv3.parallel.state import parallel_of
 from dsv3.torch_private import uncompiled
 
 
@@ -29,6 +30,20 @@ def freeze_all_but_indexers(model: DeepseekV3, weight: float) -> None:
         cause = "an indexer_weight of 0" if not weight else "LoRA"
         raise UsageError(f"The indexer's warm-up trains the indexer itself. Go without {cause}.")
     keep_indexers_learning(model)
+
+
+def thaw_after_warmup(model: DeepseekV3) -> None:
+    """The sparse stage trains again what an earlier Trainer's warm-up froze."""
+    model = uncompiled(model)
+    if "frozen_for_warmup" in vars(model) and parallel_of(model).dtype:
+        raise UsageError(
+            "Under zero=3, the weights that the indexer's warm-up froze can't be thawed. Save the "
+            "model, and load it again for the sparse stage."
+        )
+    frozen = vars(model).pop("frozen_for_warmup", ())
+    for name, p in model.named_parameters():
+        if name in frozen and not lora_of(model):
+            p.requires_grad_()
 
 
 def warn_if_unfrozen(model: DeepseekV3, masters: list[Master]) -> None:

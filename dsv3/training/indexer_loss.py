@@ -15,6 +15,7 @@ from dsv3.inputs.selection import Selection
 from dsv3.model.indexer import Index
 from dsv3.parallel.collectives import AllReduce, ReduceScatter, Split
 from dsv3.parallel.state import Parallel
+from dsv3.training.seeds import AlsoFrom
 
 PAIRS_AT_ONCE, FEW_QUERIES = 2**24, 64
 
@@ -29,7 +30,7 @@ class IndexerLoss:
         weight: float,
         seeds: list[tuple[Tensor, Tensor]],
     ) -> None:
-        """Each result of an indexer is added to `seeds`, with the gradient of `weight` × loss."""
+        """From what this adds to `seeds`, backward gives the gradient of `weight` × loss."""
         self.backend, self.weight, self.seeds = backend, weight, seeds
         self.sp, tp = parallel.sequence_axis, parallel.mesh["tp"]
         self.over_heads = ReduceScatter(tp) if self.sp.size > 1 else AllReduce(tp)
@@ -50,7 +51,9 @@ class IndexerLoss:
         for start in range(0, own, size):
             of_all = partial(self._of_all_ranks, queries := slice(start, start + size))
             if chosen is None:
-                places = torch.arange(keys, dtype=torch.int32, device=q.device)
+                # Without `cp`, the queries are the positions in order, and see no later key.
+                reach = min(keys - own + queries.stop, keys) if keys == q.shape[1] else keys
+                places = torch.arange(reach, dtype=torch.int32, device=q.device)
                 first = 0 if core.first_keys is None else of_all(core.first_keys)[..., None]
                 seen = (places >= first) & (places <= of_all(core.last_keys)[..., None])
                 indices = places.where(seen, -1)
@@ -65,7 +68,11 @@ class IndexerLoss:
         if any(x.requires_grad for x in index):
             q, k, weights = self.index
             self.gradients = Index(*map(torch.zeros_like, (q, k.float(), weights)))
-            self.seeds += zip(index, self.gradients, strict=True)
+            # A scalar stands for the results, so that they are freed. The gradients still grow.
+            scalar = weights.new_zeros(())
+            for result, gradient in zip(index, self.gradients, strict=True):
+                scalar = AlsoFrom.apply(scalar, result, gradient.data)
+            self.seeds.append((scalar, torch.zeros_like(scalar)))
 
     def _of_all_ranks(self, queries: slice, x: Tensor) -> Tensor:
         """Those `queries` of each `sp` rank, one rank after the other."""

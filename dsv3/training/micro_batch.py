@@ -28,6 +28,7 @@ from dsv3.parallel.tensor.vocabulary import cross_entropy
 from dsv3.stages import RunStage, Stage
 from dsv3.training.indexer_loss import IndexerLoss
 from dsv3.training.rows import Depth
+from dsv3.training.seeds import AlsoFrom
 
 if TYPE_CHECKING:
     from dsv3.training.objective import Objective
@@ -266,19 +267,6 @@ class MicroBatch(ShardedContext):
         if self.step.training and not out.requires_grad:  # Or ZeRO-3 would reduce no gradient.
             out = out.detach().requires_grad_().clone()
         for tensor, gradient in self.seeds:
-            out = _AlsoFrom.apply(out, tensor, gradient)
+            out = AlsoFrom.apply(out, tensor, gradient)
         self.seeds.clear()
         return out
-
-
-class _AlsoFrom(torch.autograd.Function):
-    """Gives `out` back. When backward passes through it, `other` receives `gradient`."""
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, other: Tensor, gradient: Tensor) -> Tensor:
-        ctx.save_for_backward(gradient)
-        return out.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad, ctx.saved_tensors[0], None

@@ -26,6 +26,7 @@ from dsv3.training.evaluation import log_probs, mean_loss
 from dsv3.training.frozen import (
     freeze_all_but_indexers,
     resting,
+    thaw_after_warmup,
     warn_if_routers_cannot_learn,
     warn_if_unfrozen,
 )
@@ -40,8 +41,8 @@ class Trainer:
     built on `model.parameters()`, is pointed at them and gives one rank's update under every
     layout. `dtype` casts the model once the masters have been taken from it.
     With `qk_clip`, each step scales down the heads whose largest attention logit was above it.
-    An indexer learns from its own loss alone. `indexer_warmup` freezes all else, and makes the
-    attention of `forward_backward` dense.
+    An indexer learns from its own loss alone. `indexer_warmup` freezes all else until the next
+    Trainer, and makes the attention of `forward_backward` dense.
     With `fp8`, the model's projections compute in block-scaled FP8 from then on.
     A router that doesn't train keeps its routing bias, unless `update_frozen_bias` is set.
     """
@@ -67,8 +68,12 @@ class Trainer:
         require_known_weights(model)
         if qk_clip is not None and model.config.index_topk:
             raise UsageError("QK-Clip doesn't measure sparse attention. Go without qk_clip.")
+        if not 0 <= indexer_weight < math.inf:
+            raise UsageError(f"indexer_weight must be a number from 0 up, not {indexer_weight}.")
         if indexer_warmup:
             freeze_all_but_indexers(model, indexer_weight)
+        else:
+            thaw_after_warmup(model)
         self.indexer_weight, self._indexer_warmup = indexer_weight, indexer_warmup
         if update_frozen_bias and lora_of(model):
             raise UsageError("An adapter can't hold a routing bias. Go without update_frozen_bias.")
@@ -142,6 +147,8 @@ class Trainer:
         )
         counts = _count("num_tokens", num_tokens), _count("num_sequences", num_sequences)
         others = loss_fn is None if auxiliary_losses is None else auxiliary_losses
+        if self._indexer_warmup and not others:
+            raise UsageError("The indexer's warm-up needs its own loss. Go without loss_fn.")
         terms = Terms(others, self.mtp_weight * others, loss_fn, *counts)._replace(
             max_logits=bool(self.qk_clip),
             indexer_weight=self.indexer_weight * others,

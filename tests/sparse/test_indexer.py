@@ -1,5 +1,7 @@
 """The model and the indexer's loss on one rank, beside the report's equations."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,8 +12,10 @@ from torch.utils._pytree import tree_leaves
 from dsv3 import Config, DeepseekV3, Layout, Trainer, add_lora, generate
 from dsv3.errors import UsageError
 from dsv3.lora.attach import excite
+from dsv3.model.attention import Attention
 from dsv3.parallel.pipeline.stages import plan_stages
 from dsv3.training import indexer_loss
+from dsv3_kernels import twins
 from tests.parallel.layouts import AWKWARD, awkward_model
 from tests.sparse.report import SHARED, SPARSE, follow_the_report
 from tests.training.records import error, packed, records
@@ -77,6 +81,9 @@ def test_the_warm_up_changes_every_indexer_and_nothing_else():
     trainer.step()
     changed = {name for name, x in model.state_dict().items() if not x.equal(before[name])}
     assert changed == {name for name in before if ".indexer." in name} and len(changed) == 7 * 5
+    (trainer := Trainer(model)).forward_backward(ROWS)
+    trainer.step()
+    assert not any(p.equal(before[name]) for name, p in model.named_parameters())
 
 
 def test_up_to_top_k_tokens_it_is_the_dense_model():
@@ -150,6 +157,31 @@ def test_pipeline_stages_start_at_an_indexer():
         Layout(pp=2, split=(1, 4)).resolve(2, config)
     with pytest.raises(UsageError, match="5 layers, in 3 groups that share an indexer; use pp=3"):
         Layout(pp=4).resolve(4, config)
+    config = config.override(["prediction_indexer=false", "vocab_size=100000"])
+    with torch.device("meta"):
+        assert plan_stages(DeepseekV3(config), Layout(pp=3))[-1].layers == range(3, 5)
+    with pytest.raises(UsageError, match="prediction modules share the last layer's indexer"):
+        Layout(pp=2, split=(5, 0)).resolve(2, config)
+
+
+def test_a_hook_on_the_up_projection_reaches_generation():
+    model = awkward_model(**SPARSE)
+    for block in model.model.layers.values():
+        block.self_attn.kv_b_proj.register_forward_hook(lambda _, args, out: 3 * out)
+    (row,) = generate(model, [ROWS[0, :7]], 9)
+    assert model(row[None, :-1])[0, 6:].argmax(-1).equal(row[7:])
+
+
+def test_gradients_have_the_same_bits_on_several_threads():
+    q, latents = torch.randn(1, 256, 4, 64), torch.randn(1, 256, 64, requires_grad=True)
+    chosen, threads = torch.rand(1, 256, 256).topk(64).indices.int(), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        outputs = (twins.sparse_attention(q, latents, chosen, 32) for _ in range(12))
+        first, *rest = (torch.autograd.grad(out.sum(), latents)[0] for out in outputs)
+    finally:
+        torch.set_num_threads(threads)
+    assert all(map(first.equal, rest))
 
 
 def test_what_cannot_work_is_refused_by_name():
@@ -159,8 +191,17 @@ def test_what_cannot_work_is_refused_by_name():
         Trainer(add_lora(awkward_model(**SPARSE), 2), indexer_warmup=True)
     with pytest.raises(UsageError, match="QK-Clip doesn't measure sparse attention"):
         Trainer(awkward_model(**SPARSE), qk_clip=100)
+    with pytest.raises(UsageError, match="indexer_weight must be a number from 0 up"):
+        Trainer(awkward_model(**SPARSE), indexer_weight=-1)
+    with pytest.raises(UsageError, match="Go without loss_fn"):
+        Trainer(awkward_model(**SPARSE), indexer_warmup=True).forward_backward(ROWS, loss_fn=max)
     model = awkward_model(**SPARSE)
     attention = model.model.layers[1].self_attn
+    with (
+        patch.object(attention, "up_project", lambda *args: Attention.up_project(attention, *args)),
+        pytest.raises(UsageError, match="or an up_project of your own"),
+    ):
+        model(ROWS)
     attention.kv_b_proj = nn.Sequential(attention.kv_b_proj, nn.Tanh())
     with pytest.raises(UsageError, match="folds kv_b_proj into the queries"):
         model(ROWS)

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from dsv3.lora.modules import is_factor
 from dsv3.model.roles import roles_of
 from dsv3.model.transformer import DeepseekV3
-from dsv3.parallel.layout import Layout, stage_starts
+from dsv3.parallel.layout import Layout, stage_starts, tail_shares
 from dsv3.stages import Stage
 
 
@@ -60,7 +60,12 @@ def _balanced_groups(model: DeepseekV3, stages: int) -> list[int]:
     """Layers that share an indexer stay in one stage."""
     layers, tail = _costs(model)
     edges = [*stage_starts(model.config), len(layers)]
-    sizes = balanced_split([sum(layers[a:b]) for a, b in pairwise(edges)], tail, stages)
+    costs = [sum(layers[a:b]) for a, b in pairwise(edges)]
+    if tail_shares(model.config):  # The last group is a part of the tail.
+        *sizes, last = balanced_split(costs[:-1], costs[-1] + tail, stages)
+        sizes.append(last + 1)
+    else:
+        sizes = list(balanced_split(costs, tail, stages))
     return [edges[b] - edges[a] for a, b in pairwise(accumulate(sizes, initial=0))]
 
 

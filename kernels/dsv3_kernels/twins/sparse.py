@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -98,7 +99,9 @@ def attention_mass(
 def _rows_at(table: Tensor, indices: Tensor) -> Tensor:
     """[B, T, width] -> [B, S, K, width], with zeros for unused slots."""
     rows = torch.arange(table.shape[0], device=table.device)[:, None, None]
-    return table[rows, indices.clamp(min=0)].where(indices[..., None] >= 0, 0)
+    # Unlike indexing, this adds its gradient in a fixed order on any number of threads.
+    found = F.embedding(rows * table.shape[1] + indices.clamp(min=0), table.flatten(0, 1))
+    return found.where(indices[..., None] >= 0, 0)
 
 
 def _shares(q: Tensor, chosen: Tensor, indices: Tensor, scale: float | None) -> Tensor:
