@@ -95,6 +95,11 @@ def with_thread_state(task: Callable[[], Any], device: torch.device) -> Callable
     return partial(copy_context().run, run)
 
 
+def on_all_threads() -> dict[str, Any]:
+    """The profiler's option to see more than the thread that starts it."""
+    return {"experimental_config": torch._C._profiler._ExperimentalConfig(profile_all_threads=True)}
+
+
 def start_p2p(ops: list[dist.P2POp]) -> list[dist.Work]:
     """As torch's schedules do. Under NCCL, the other side must do it the same way."""
     from torch.distributed.pipelining.schedules import _batch_p2p
@@ -281,7 +286,7 @@ def fsdp_on_meta() -> list[AbstractContextManager]:
 
 
 def schedule_actions(kind: Any, ranks: int, stages: int, count: int, rank: int) -> list[Any]:
-    """What one of torch's pipeline schedules has `rank` do, singly or in pairs, with no real stage."""
+    """What one of torch's pipeline schedules has `rank` do, singly or in pairs."""
 
     class OneRank(kind):
         def _calculate_single_rank_operations(self, other: int) -> list:

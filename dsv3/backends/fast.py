@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dsv3.backends import gradients
 from dsv3.backends.blocked import cpu_attention
+from dsv3.backends.cheap import cheap
 from dsv3.backends.eager import Backend
 from dsv3.backends.main_grad import sink_of
 from dsv3.backends.products import (
@@ -148,7 +149,8 @@ class TorchBackend(Backend):
         order = self.sort(experts, len(gate))
         none_skipped = has_values(x) and 0 < int(order.offsets[-1]) == experts.numel()
         moves = (order.pairs // experts.shape[1], order.rows) if none_skipped else None
-        rows = gradients.AllGather.apply(x, *moves) if moves else self.gather(x, order, pairs)
+        gather = (gradients.AllGather.apply, x, *moves) if moves else (self.gather, x, order, pairs)
+        rows = cheap(*gather)
 
         def project(rows: Tensor, stack: Tensor) -> Tensor:
             return gradients.Grouped.apply(rows, stack, order.offsets, sink_of(stack))
@@ -156,7 +158,8 @@ class TorchBackend(Backend):
         # Weighting before the down-projection touches I values a pair, not D, and saves none.
         # The rows of skipped pairs hold garbage, which `where` keeps out of the weights' gradient.
         scale = weights.where(experts >= 0, 0).flatten().index_select(0, order.pairs[:pairs])
-        hidden = gradients.SwiGLU.apply(project(rows, gate), project(rows, up), scale[:, None])
+        halves = project(rows, gate), project(rows, up)
+        hidden = cheap(gradients.SwiGLU.apply, *halves, scale[:, None])
         results = project(hidden, down)
         out = gradients.Combine.apply(results, *moves) if moves else self.combine(results, order)
         return out if x.shape[0] == tokens else out[:tokens]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from dsv3.backends.cheap import cheap
 from dsv3.errors import UsageError
 from dsv3.inputs.mask import Mask
 
@@ -61,9 +62,7 @@ class Selection(Mask):
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.dense):
             latents = self.all_latents(latent, k_rope)
             to_keys, to_values = self.up_projections(attention, latent)
-            plain, rotary = q.split([to_keys.shape[1], k_rope.shape[-1]], -1)
-            # q · (W^UK c) = (W^UKᵀ q) · c, so all heads read the same latents c.
-            absorbed = torch.cat([by_head(plain, to_keys), rotary], -1).type_as(latents)
+            absorbed = cheap(_absorbed, q, to_keys, latents.dtype)
         if self.teaches:
             self.attended = Attended(absorbed.detach(), latents.detach(), attention.scale, index)
         if self.dense:
@@ -72,7 +71,8 @@ class Selection(Mask):
         assert self.chosen is not None
         width, scale = latent.shape[-1], attention.scale
         mixed = attention.backend.sparse_attention(absorbed, latents, self.chosen, width, scale)
-        return by_head(mixed, to_values.mT)  # Σ p (W^UV c) = W^UV (Σ p c)
+        # Σ p (W^UV c) = W^UV (Σ p c)
+        return cheap(lambda *both: by_head(*both).contiguous(), mixed, to_values.mT)
 
     def choose(self, attention: "Attention", index: "Index") -> Tensor:
         assert attention.indexer is not None and attention.config.index_topk
@@ -99,6 +99,12 @@ class Selection(Mask):
         units = torch.eye(latent.shape[-1], dtype=latent.dtype, device=latent.device)[None]
         keys, values = attention.up_project(units, None)
         return keys[0].permute(1, 2, 0), values[0].permute(1, 2, 0)
+
+
+def _absorbed(q: Tensor, to_keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """q · (W^UK c) = (W^UKᵀ q) · c, so all heads read the same latents c."""
+    plain, rotary = q.tensor_split([to_keys.shape[1]], -1)
+    return torch.cat([by_head(plain, to_keys), rotary], -1).to(dtype)
 
 
 def by_head(x: Tensor, weights: Tensor) -> Tensor:

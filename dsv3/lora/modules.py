@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dsv3.backends.cheap import cheap
 from dsv3.fp8.weights import HeldExperts, HeldLinear
 from dsv3.model.layers import Linear
 from dsv3.model.moe import Experts
@@ -70,12 +71,12 @@ class LoraExperts(Adapted, Experts):
     def forward(self, x: Tensor, weights: Tensor, experts: Tensor, pairs: int | None) -> Tensor:
         plain = self.backend.on(x.device)
         order = plain.sort(experts, self.down_proj.shape[0])
-        rows, ends = plain.gather(x, order, pairs), order.offsets
+        rows, ends = cheap(plain.gather, x, order, pairs), order.offsets
         gate, up = (self.project(name, rows, ends) for name in ("gate_proj", "up_proj"))
         gate, up = self._updated("gate_up_proj", rows, ends, gate, up)
         # The rows of skipped pairs may hold garbage, which `where` keeps out of the gradient.
         scale = weights.where(experts >= 0, 0).flatten().index_select(0, order.pairs[:pairs])
-        hidden = plain.swiglu(gate, up) * scale[:, None].type_as(gate)
+        hidden = cheap(Tensor.mul, cheap(plain.swiglu, gate, up), scale[:, None].type_as(gate))
         (out,) = self._updated("down_proj", hidden, ends, self.project("down_proj", hidden, ends))
         return plain.combine(out, order).type_as(x)
 

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from dsv3.backends.cheap import cheap
 from dsv3.inputs.mask import CAUSAL, Mask
 from dsv3.model.attention import Attention
 from dsv3.model.transformer import DeepseekV3
@@ -69,4 +70,4 @@ def _attend(
         mask.attend(attention, queries, (k[:, :end], k_rope[:, :end], v[:, :end]), start)
         for queries, start, end in zip(q.chunk(2, 1), (0, piece), ends, strict=True)
     ]
-    return torch.cat(heads, 1)
+    return cheap(lambda *halves: torch.cat(halves, 1), *heads)

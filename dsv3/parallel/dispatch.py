@@ -172,9 +172,8 @@ class AllToAllDispatcher(Dispatcher):
     def __init__(self, tokens: Tokens, route: Route, place: nn.Module | None = None) -> None:
         self.route, mesh = route, route.mesh
         self.transfers, self.switch = mesh.transfers, partial(mesh.overlap.switch, place)
-        self.meanwhile = partial(_while_gradients_travel, mesh, self.switch)
         choices = torch.cat([tokens.weights, tokens.experts.float()], 1)
-        ways = partial(route.find, tokens.experts), route.collect, self.meanwhile
+        ways = partial(route.find, tokens.experts), route.collect, self.switch
         self.sent = Trip(self.transfers, *ways, tokens.x, choices)
         if not mesh.overlap.running:  # The tokens leave at once, and the shared experts hide them.
             self.transfers.advance(Wait.SHORT)
@@ -190,17 +189,10 @@ class AllToAllDispatcher(Dispatcher):
 
     def combine(self, results: Tensor) -> Tensor:
         self.transfers.advance(Wait.LONG)
-        ways = self.route.collect, self.route.spread, self.meanwhile
+        ways = self.route.collect, self.route.spread, self.switch
         returning = Trip(self.transfers, *ways, results)
         self.switch()
         return returning.wait()[0]
-
-
-def _while_gradients_travel(mesh: Mesh, switch: Callable[[], None]) -> None:
-    """The shared experts' backward has hidden a short hop, and weight gradients hide the next."""
-    mesh.transfers.advance(Wait.SHORT)
-    mesh.weight_grads.run()
-    switch()
 
 
 class SplitDispatcher(Dispatcher):

@@ -13,6 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
+from dsv3.backends.cheap import noting
 from dsv3.fp8.backend import noted_rows
 from dsv3.model.attention import Attention
 from dsv3.model.layers import MLP, RMSNorm
@@ -67,15 +68,17 @@ class _Recipes:
         return self.by_thread.setdefault(get_ident(), WeakKeyDictionary())
 
     def run(self, block: nn.Module, *args: Any) -> Any:
+        before = noting.set(partial(self.record, None))
         try:
             with saved_tensors_hooks(self.pack, lambda make: make()):
                 return block(*args)
         finally:
+            noting.reset(before)
             self.by_thread.pop(get_ident(), None)
 
-    def record(self, module: nn.Module, step: Callable[..., Any], *args: Any) -> Any:
+    def record(self, module: nn.Module | None, step: Callable[..., Any], *args: Any) -> Any:
         results = step(*args)
-        if torch.is_grad_enabled() and not may_be_random(module):
+        if torch.is_grad_enabled() and not (module and may_be_random(module)):
             recipe = _Recipe(step, [self.pack(arg) for arg in args], args[0].is_cpu)
             for position, result in enumerate(_as_tuple(results)):
                 self.by_storage[result.untyped_storage()] = recipe, position, writes_to(result)

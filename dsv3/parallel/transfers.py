@@ -50,10 +50,10 @@ class Transfers:
         self.moving[transfer] = self.weight_grads.wrapped(transfer.resume)
         return transfer
 
-    def advance(self, up_to: Wait) -> None:
+    def advance(self, up_to: Wait, but: Transfer | None = None) -> None:
         """Start the next hop of each, after compute that was long enough to hide this one."""
         for transfer, resume in self.moving.items():
-            if transfer.waiting <= up_to:
+            if transfer.waiting <= up_to and transfer is not but:
                 resume()
 
     def finish(self, transfer: Transfer) -> list[Tensor]:
@@ -67,7 +67,8 @@ class Transfers:
 class Trip:
     """A differentiable transfer: the gradients of what arrives go back by `backward`.
 
-    Backward starts that where forward waited, and calls `meanwhile` before it waits in its turn.
+    Backward starts that where forward waited, and before it waits in its turn, runs the weight
+    gradients that are due and calls `meanwhile`.
     """
 
     def __init__(
@@ -99,6 +100,9 @@ class _Depart(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
         trip = ctx.trip
+        trip.transfers.advance(Wait.SHORT)  # The shared experts' backward has hidden that hop.
+        trip.transfers.weight_grads.run()
+        trip.transfers.advance(Wait.LONG, but=trip.transfer)
         trip.meanwhile()
         gradients = iter(trip.transfers.finish(trip.transfer))
         return None, *(next(gradients) if learns else None for learns in trip.learns)

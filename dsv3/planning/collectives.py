@@ -31,7 +31,7 @@ class Collective(NamedTuple):
     shares: dict[int, float] | None  # Of an all-to-all or a send: the part for each rank.
 
     def between_nodes(self, per_node: int | None) -> int:
-        """The bytes that this rank sends to other nodes. Reductions are taken to go node by node."""
+        """The bytes that this rank sends to other nodes, if reductions go node by node."""
         if not per_node or self.op == "recv":
             return 0
         ranks, node = dist.get_process_group_ranks(self.group), dist.get_rank() // per_node

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
+from dsv3.parallel.layout import overlaps
 from dsv3.parallel.state import parallel_of
+from dsv3.torch_private import on_all_threads
 from dsv3.training.ranges import Ranges
 from dsv3.training.trainer import Trainer
 
@@ -36,7 +38,8 @@ def profiled(
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * cuda]
     ranges, metrics = Ranges(with_nvtx=cuda), list[dict[str, Any]]()
-    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:  # noqa: SIM117
+    threads = on_all_threads() if overlaps(parallel_of(trainer.model).layout) else {}
+    with torch.profiler.profile(activities=activities, record_shapes=True, **threads) as profile:  # noqa: SIM117
         with ranges.following(trainer):
             for number in numbers:
                 with ranges.named(f"step {number}"):
@@ -47,18 +50,20 @@ def profiled(
         with TemporaryDirectory() as scratch:  # Kineto mangles a path with quotes or backslashes.
             profile.export_chrome_trace(str(draft := Path(scratch, "trace.json")))
             trace = json.loads(draft.read_bytes())
-        _move_to_own_track(trace["traceEvents"], ranges.names)
+        _move_to_own_track(trace["traceEvents"], ranges.names, two=bool(threads))
         path.write_text(json.dumps(trace))
     yield from metrics
     yield from steps
 
 
-def _move_to_own_track(events: list[dict[str, Any]], names: set[str]) -> None:
+def _move_to_own_track(events: list[dict[str, Any]], names: set[str], two: bool) -> None:
     """A backward range begins inside one node and ends inside another. On the thread's own track
     it would overlap theirs without nesting, which the format doesn't allow.
     """
+    tracks: dict[object, int] = {}
     for event in events:
         if event.get("cat") == "user_annotation" and event["name"] in names:
-            event["tid"] = TRACK
+            # Under `overlap`, the second micro-batch's ranges overlap the first's.
+            event["tid"] = tracks.setdefault(event["tid"] if two else None, TRACK + len(tracks))
     title = {"name": "thread_name", "ph": "M", "args": {"name": "passes and modules"}}
-    events.append(title | {"pid": os.getpid(), "tid": TRACK})
+    events += (title | {"pid": os.getpid(), "tid": track} for track in tracks.values())
