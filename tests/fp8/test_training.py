@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from dsv3 import Trainer, record
-from dsv3.fp8 import dispatch as fp8_dispatch
 from dsv3.fp8.backend import Fp8Backend
+from dsv3.parallel import dispatch
 from dsv3.verification.compare import compare, first_fault
 from dsv3_tools.__main__ import main
 from tests.fp8 import loss_curves
@@ -112,8 +112,8 @@ def in_fp8(cases, **fields):
 
 def layouts_and_a_fault(cases):
     """Then the first layout again, with each token's scales doubled on their way."""
-    results, start = check_layouts(cases, 2), fp8_dispatch.Spread.start
-    fp8_dispatch.Spread.start = lambda self, codes, scales: start(self, codes, 2 * scales)
+    results, arrive = check_layouts(cases, 2), dispatch.from_bytes
+    dispatch.from_bytes = lambda on, codes, scales, dtype: arrive(on, codes, 2 * scales, dtype)
     trainer, batch, fields = trainer_for(cases[0])
     fault = first_fault(compare(trainer, reference_for(2, batch, fields, True)))
     return results, fault and fault.name

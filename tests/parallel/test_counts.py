@@ -1,6 +1,6 @@
 """Bytes that must stay small."""
 
-from types import SimpleNamespace
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -12,7 +12,9 @@ from dsv3 import Config, Layout
 from dsv3.backends import get_backend
 from dsv3.model.moe import Tokens
 from dsv3.model.router import Router
-from dsv3.parallel import expert as experts
+from dsv3.parallel.collectives import AllToAll
+from dsv3.parallel.dispatch import AllToAllDispatcher, Route
+from dsv3.parallel.mesh import Mesh
 from tests.parallel.layouts import awkward_model
 
 
@@ -22,15 +24,12 @@ def test_dispatch_at_v3s_routing_sends_about_half_of_one_copy_for_each_expert():
     torch.nn.init.normal_(router.weight, std=0.02)
     router.e_score_correction_bias.zero_()
     _, weights, chosen = router(x)
-    sizes = {"ep_etp": 8, "ep": 8, "etp": 1}
-    mesh = {name: SimpleNamespace(size=size, index=0) for name, size in sizes.items()}
-    with (
-        mock.patch.object(experts.AllToAll, "__call__", lambda _, t: sent.append(t) or t),
-        mock.patch.object(experts, "Exchange", lambda t, *_: sent.append(t)),
-    ):
-        experts.AllToAllDispatcher(
-            Tokens(x[0].bfloat16(), weights[0], chosen[0]), mesh, 32, backend
-        )
+    mesh = Mesh(Layout(dp=1, etp=1), "cpu")
+    mesh.axes["ep_etp"] = replace(mesh.alone, ranks=tuple(range(8)))
+    stay = {"launch": lambda _, t: sent.append(t) or t, "settle": lambda _, t: t}
+    with mock.patch.multiple(AllToAll, **stay):
+        tokens = Tokens(x[0].bfloat16(), weights[0], chosen[0])
+        AllToAllDispatcher(tokens, Route(mesh, 32, backend, fp8=False))
     assert 0.45 < sum(t.nbytes for t in sent) / (chosen.numel() * config.hidden_size * 2) < 0.51
 
 

@@ -2,19 +2,19 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
-from dsv3 import Config
+from dsv3 import Config, Layout
 from dsv3.backends import get_backend
 from dsv3.backends.main_grad import attach_sink
 from dsv3.model.moe import MoE
 from dsv3.optim import masters
-from dsv3.parallel import expert as experts
+from dsv3.parallel.collectives import AllToAll
+from dsv3.parallel.dispatch import AllToAllDispatcher, Route
+from dsv3.parallel.mesh import Mesh
 from tests.parallel.layouts import trainer_for
 from tests.ranks import on_ranks
 
@@ -66,14 +66,12 @@ def test_backward_keeps_little_beyond_the_input_and_the_up_projections():
 
 def test_a_whole_layer_waits_on_the_host_once_under_ep():
     moe, x = routed_layer()
-    sizes = {"ep_etp": 8, "ep": 8, "etp": 1}
-    mesh = {name: SimpleNamespace(size=size, index=0) for name, size in sizes.items()}
-    moe.dispatch = partial(experts.AllToAllDispatcher, mesh=mesh, held=32, backend=moe.gate.backend)
+    mesh = Mesh(Layout(dp=1, etp=1), "cpu")
+    mesh.axes["ep_etp"] = replace(mesh.alone, ranks=tuple(range(8)))
+    moe.dispatch = lambda t: AllToAllDispatcher(t, Route(mesh, 32, moe.gate.backend, fp8=False))
     with (
-        mock.patch.object(torch.Tensor, "tolist", return_value=[[T // 2] * 8] * 4) as wait,
-        mock.patch.object(experts.AllToAll, "__call__", lambda _, t: t),
-        mock.patch.object(experts, "Exchange", lambda t, *_: SimpleNamespace(wait=lambda: t)),
-        mock.patch.object(experts, "exchange", lambda t, *_: t),
+        mock.patch.object(torch.Tensor, "tolist", return_value=[T // 2] * 24) as wait,
+        mock.patch.multiple(AllToAll, launch=lambda _, t: t, settle=lambda _, t: t),
     ):
         moe(x)[0].sum().backward()
     assert wait.call_count == 1 and x.grad.shape == x.shape

@@ -12,7 +12,7 @@ from dsv3 import Config, DeepseekV3, Layout, Trainer, parallelize, save_pretrain
 from dsv3.errors import NotFiniteError
 from dsv3.model.moe import Tokens
 from dsv3.parallel import collectives as c
-from dsv3.parallel.expert import AllToAllDispatcher
+from dsv3.parallel.dispatch import AllToAllDispatcher, Route
 from dsv3.parallel.mesh import Mesh
 from dsv3.parallel.shards import local_shards
 from tests.parallel.layouts import AWKWARD, awkward_model, trainer_for
@@ -296,11 +296,11 @@ def column_weight_gradients_run_while_the_input_gradient_is_summed():
 
 @on_four_ranks
 def a_layer_waits_on_the_host_once():
-    mesh, model = mesh_for(ep=4), awkward_model(**ONE_LAYER)
+    mesh, model = mesh_for(ep=4, gpus_per_node=2), awkward_model(**ONE_LAYER)
     tokens = Tokens(torch.randn(9, 32), torch.rand(9, 3), torch.rand(9, 8).topk(3).indices)
     tolist = mock.Mock(side_effect=torch.Tensor.tolist)
     with Spy() as spy, mock.patch.object(torch.Tensor, "tolist", lambda tensor: tolist(tensor)):
-        sent = AllToAllDispatcher(tokens, mesh, 2, model.backend)
+        sent = AllToAllDispatcher(tokens, Route(mesh, 2, model.backend, fp8=False))
         sent.combine(sent.receive().x)
     assert tolist.call_count == 1
     assert not {"_local_scalar_dense", "nonzero"} & spy.names

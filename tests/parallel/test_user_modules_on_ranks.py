@@ -30,6 +30,8 @@ LAYOUTS = {
     "pp": Layout(pp=2),
     "zero1": Layout(zero=1),
     "zero3": Layout(zero=3),
+    "overlap": Layout(ep=2, overlap=True, recompute="selective"),
+    "overlap zero3": Layout(ep=2, overlap=True, zero=3),
 }
 QUICK = [("everything", name) for name in LAYOUTS if name != "pp"]
 QUICK += [("z_loss", "zero3"), ("z_loss", "pp"), ("logit_loss", "pp"), ("stock_styles", "sp")]

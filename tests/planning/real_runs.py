@@ -48,6 +48,12 @@ MEMORY_RUNS = [
     "--ep 4 --lora-rank 8 --lora-targets o_proj,experts --dtype bfloat16",
     "--pp 2 --zero 3 --lora-rank 8 --optimizer muon",
     "--tp 2 --ep 2 --zero 1 --lora-rank 8 --fp8",
+    "--ep 4 --gpus-per-node 2 --recompute selective",
+    "--ep 4 --gpus-per-node 2 --overlap --zero 1",
+    "--ep 2 --overlap --zero 3 --recompute full --batch-size 16 --micro-batch-size 1",
+    "--pp 2 --ep 2 --overlap --micro-batch-size 1 --batch-size 16",
+    "--pp 2 --ep 2 --overlap --schedule dualpipev --micro-batch-size 1 --batch-size 16",
+    "--pp 4 --schedule dualpipev --recompute full --micro-batch-size 1 --batch-size 16",
 ]
 
 
