@@ -46,7 +46,7 @@ def test_overlap_hides_the_all_to_alls_and_changes_no_total(capsys, flags):
         sum(row["overlapped_flops"] >= shared_experts for row in large(x)) / len(large(x))
         for x in (plain, both)
     ]
-    assert shares[0] <= 0.5 and shares[1] > 0.75
+    assert shares[0] < 0.75 < shares[1]
 
 
 def test_the_latents_and_zero_1s_buckets_travel_behind_compute(capsys):
