@@ -64,9 +64,8 @@ class Hop(NamedTuple):
 
     def collect(self, messages: list[Tensor], wait: Wait, backend: Backend) -> Steps:
         back = AllToAll(self.out.axis, self.out.receive, self.out.send)
-        return [
-            backend.combine(x, self.order) for x in (yield from _exchange(back, messages, wait))
-        ]
+        arrived = yield from _exchange(back, messages, wait)
+        return [backend.combine(x, self.order) for x in arrived]
 
 
 def _exchange(step: AllToAll, messages: list[Tensor], wait: Wait) -> Steps:
@@ -108,14 +107,15 @@ class Route:
         messages, dtype = self._packed(x), x.dtype
         del x
         for hop in self.hops:
-            messages = yield from hop.spread(messages, self._wait(hop, self.hops[-1], Wait.LONG))
+            wait = Wait.LAST if hop is self.hops[-1] else Wait.LONG
+            messages = yield from hop.spread(messages, wait)
         return [self._unpacked(messages, dtype)]
 
     def collect(self, *tensors: Tensor) -> Steps:
         messages = list(tensors)
         del tensors
         for hop in reversed(self.hops):
-            wait = self._wait(hop, self.hops[0], Wait.SHORT)
+            wait = Wait.LAST if hop is self.hops[0] else Wait.SHORT
             messages = yield from hop.collect(messages, wait, self.backend)
         return messages
 
@@ -142,10 +142,6 @@ class Route:
         order = self.backend.sort(places.where(_is_first(places), -1), out.axis.size)
         self.hops.append(Hop(out, order))
         return self.hops[-1]
-
-    @staticmethod
-    def _wait(hop: Hop, last: Hop, otherwise: Wait) -> Wait:
-        return Wait.LAST if hop is last else otherwise
 
     def _packed(self, x: Tensor) -> list[Tensor]:
         return to_bytes(self.backend, x) if self.fp8 else [x]

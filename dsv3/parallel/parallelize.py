@@ -61,8 +61,6 @@ def parallelize(
     apply_to_tensors(model, lambda t: t if t.is_meta else t.to(device))
     if launch.world_size() > 1 and device.type != "meta":
         _take_rank_zeros(model, device)
-    if not layout.gpus_per_node and device.type != "meta":
-        layout = replace(layout, gpus_per_node=launch.gpus_per_node(device))
     shard(model, layout, device, styles)
     if device.type != "meta" and not layout.sp:
         share_random_state(model, parallel_of(model).mesh["tp"], device)
@@ -76,6 +74,8 @@ def shard(
     model: DeepseekV3, layout: Layout, device: torch.device, plan: Plan | None = None
 ) -> None:
     """Apply a resolved layout. Each step wraps or cuts what the last one left."""
+    if not layout.gpus_per_node and device.type != "meta":
+        layout = replace(layout, gpus_per_node=launch.gpus_per_node(device))
     config, mesh = model.config, Mesh(layout, "cpu" if device.type == "meta" else device.type)
     stages = plan_stages(model, layout)
     shared = config.tie_word_embeddings or config.num_nextn_predict_layers > 0

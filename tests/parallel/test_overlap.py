@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from dsv3 import Config, DeepseekV3, Layout, Trainer, parallelize
 from dsv3.errors import UsageError
+from dsv3.parallel.build import build
 from tests.parallel.layouts import AWKWARD, awkward_model, check_layouts
 from tests.ranks import on_ranks
 
@@ -145,7 +146,8 @@ def weights_that_travel_into_the_next_step_give_the_same_bits():
 def torchruns_nodes_are_the_default():
     for local, wanted in ("4", None), ("2", 2), ("3" if dist.get_rank() < 3 else "1", 1):
         with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=local):
-            assert trainer_with(ep=4).model.parallel.layout.gpus_per_node == wanted
+            models = trainer_with(ep=4).model, build(Config(**AWKWARD), layout=Layout(ep=4))
+            assert [model.parallel.layout.gpus_per_node for model in models] == [wanted] * 2
 
 
 def run_checks():
