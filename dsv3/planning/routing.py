@@ -65,6 +65,10 @@ def choices(config: Config, tokens: int, counts: Sequence[int] | None, parts: in
     pairs = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
     # Filled column by column, an expert meets no token twice.
     ids = pairs.view(sets, chosen, -1).mT.flatten(0, 1)
+    if sets > 1:  # A set's groups are spread out, as real choices are, and so reach more nodes.
+        size = config.n_routed_experts // config.n_group
+        group, each = ids // size, config.topk_group
+        ids = (group % each * sets + group // each) * size + ids % size
     return torch.cat([ids[part::parts] for part in range(parts)])
 
 

@@ -7,15 +7,20 @@ from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.model.roles import roles_of
-from dsv3.parallel.layout import RECOMPUTE, SCHEDULES, Layout
+from dsv3.parallel.layout import RECOMPUTE, SCHEDULES, Layout, overlaps, tokens_travel
 from dsv3.parallel.pipeline.stages import plan_stages
-from dsv3.planning.cost import Profile, static_bytes
+from dsv3.planning.cost import Cost, Step
 from dsv3.planning.dry_run import Job
 from dsv3.planning.gpus import Gpu
 from dsv3.planning.memory import estimate, meta_model
+from dsv3.planning.meter import traffic
+from dsv3.planning.profiles import Profile, narrowed, static_bytes
+from dsv3.planning.streams import FITTED
 from dsv3.stages import Stage
 
 TOKENS = 4096  # In a rank's micro-batch, these keep a GPU busy: more only cost memory.
@@ -23,8 +28,9 @@ TOKENS = 4096  # In a rank's micro-batch, these keep a GPU busy: more only cost 
 
 class Found(NamedTuple):
     job: Job
-    seconds: dict[str, float]
+    step: Step
     peak_bytes: int
+    fullest: int  # The pipeline rank that has that peak.
 
 
 def layouts(
@@ -34,13 +40,14 @@ def layouts(
     divisors = [n for n in range(1, min(world_size, 4096) + 1) if world_size % n == 0]
     options: dict[str, Iterable[Any]] = {
         "pp": [n for n in divisors if n <= config.num_hidden_layers],
-        "tp": [n for n in divisors if n <= gpu.per_node],
+        "tp": [n for n in divisors if n <= (gpu.per_host or gpu.per_node)],
         "cp": [n for n in divisors if n == 1 or seq_len // n >= TOKENS],
         "ep": [n for n in divisors if config.n_routed_experts % n == 0],
         "zero": (1, 3),  # ZeRO-0 sends more than ZeRO-1, and holds more.
         "schedule": [name for name in SCHEDULES if name != "gpipe"],  # It is 1F1B, holding more.
         "recompute": RECOMPUTE,
-    } | {name: [value] for name, value in fixed.items()}
+        "overlap": (False, True),
+    } | {name: [value] for name, value in (fixed | {"gpus_per_node": gpu.per_node}).items()}
     seen, refusal = set(), None
     for values in product(*options.values()):
         fields = dict(zip(options, values, strict=True))
@@ -54,6 +61,8 @@ def layouts(
             continue
         if layout.pp == 1:
             layout = replace(layout, schedule="1f1b")
+        if not tokens_travel(layout) and "overlap" not in fixed:
+            layout = replace(layout, overlap=False)
         if world_size == layout.pp and "zero" not in fixed:
             layout = replace(layout, zero=0)
         if layout not in seen and seq_len % layout.sequence_multiple == 0:
@@ -72,69 +81,106 @@ def jobs(like: Job, layout: Layout, micro_batch_size: int | None) -> list[Job]:
     return [replace(like, layout=layout, micro_batch_size=n) for n in {*sizes[:1], *sizes[-1:]}]
 
 
+def skewed(job: Job, skew: float) -> Job:
+    """With that skew, or with the most that its `ep` allows: none, if that is 1."""
+    config, ep = job.config, job.layout.ep
+    chosen = config.num_experts_per_tok
+    return job.skewed(min(skew, min(config.n_routed_experts // ep, chosen) * ep / chosen))
+
+
 class Search:
     """Best first. A candidate's time is bounded from below, and only looked into when it leads."""
 
-    def __init__(self, config: Config, gpu: Gpu) -> None:
-        self.gpu, self.model = gpu, meta_model(config)
-        self.profiles: dict[Any, Profile] = {}
-        self.least_peak = float("inf")  # Of those that were too large, roughly.
-        self.stages: Callable[[Layout], list[Stage]] = cache(lambda x: plan_stages(self.model, x))
+    def __init__(self, config: Config, gpu: Gpu, skew: float = 1) -> None:
+        self.gpu, self.skew, self.model = gpu, skew, meta_model(config)
+        self.costs: dict[Any, Cost] = {}
+        self.too_large: dict[tuple[Layout, int], float] = {}  # With micro-batch sizes: the bytes.
+        self._stages = cache(lambda layout: plan_stages(self.model, layout))
         roles = roles_of(self.model)
         named = [(roles[name].expert, p.numel()) for name, p in self.model.named_parameters()]
         self.dense, self.routed = (sum(n for e, n in named if e == kind) for kind in (False, True))
 
-    def fastest(self, candidates: Iterable[Job]) -> Iterator[Found]:
-        heap = [(0.0, n, self._refine(job)) for n, job in enumerate(candidates)]
+    def fastest(
+        self, candidates: Iterable[Job], show: Callable[[Job], None] = lambda _: None
+    ) -> Iterator[Found]:
+        """`show` is told of each candidate that is about to be looked into."""
+        heap = [(0.0, n, job, self._refine(job)) for n, job in enumerate(candidates)]
         while heap:
-            _, n, refining = heapq.heappop(heap)
+            _, n, job, refining = heapq.heappop(heap)
+            show(job)
             step = next(refining, None)
             if isinstance(step, Found):
                 yield step
             elif step is not None:
-                heapq.heappush(heap, (step, n, refining))
+                heapq.heappush(heap, (step, n, job, refining))
+
+    def stages(self, job: Job) -> list[Stage]:
+        x = job.layout
+        return self._stages(Layout(pp=x.pp, schedule=x.schedule, split=x.split))
+
+    def cost(self, job: Job) -> Cost:
+        if (key := (narrowed(job).layout, job.micro_batch_size)) not in self.costs:
+            self.costs[key] = Cost(Profile(skewed(job, self.skew), self.gpu))
+        return self.costs[key]
 
     def _refine(self, job: Job) -> Iterator[float | Found]:
         """Ever closer bounds on the job's time, then the answer; nothing once it is too large."""
-        layout = job.layout
-        stages = self.stages(Layout(pp=layout.pp, schedule=layout.schedule, split=layout.split))
-        owns = [[stage for stage in stages if stage.rank == rank] for rank in range(layout.pp)]
-        if not self._fits(self._mean_static(job)):
+        if not self._fits(job, self.mean_static(job)):
             return
+        yield self._zero3_seconds(job)
         # Recomputing only adds time, so the same job without it gives a bound.
         for variant in dict.fromkeys([job.under(recompute="none"), job]):
-            profile = self._profile(variant)
-            yield profile.step_seconds(variant, stages, bubble=False).total()
-        if not all(self._fits(profile.rough_peak(job, own)) for own in owns):
+            yield self.cost(variant).least_seconds(job, self.stages(job))
+        if not self.roughly_fits(job):
             return
-        seconds = profile.step_seconds(job, stages)
-        yield seconds.total()
-        peak = 0
-        for row in estimate(job, stages):
-            if not self._fits(peak := max(peak, row["peak_bytes"])):
-                return
-        yield Found(job, dict(seconds), peak)
+        if overlaps(job.layout):
+            yield self.cost(job).step(job, self.stages(job), ideal=True).seconds
+        step = self.cost(job).step(job, self.stages(job))
+        yield step.seconds
+        if peak := self.peak(job):
+            yield Found(job, step, *peak)
 
-    def _fits(self, size: float) -> bool:
+    def roughly_fits(self, job: Job) -> bool:
+        stages, profile = self.stages(job), self.cost(job).profile
+        owns = [[s for s in stages if s.rank == rank] for rank in range(job.layout.pp)]
+        if not self._fits(job, max(profile.rough_static(job, own) for own in owns)):
+            return False
+        return all(self._fits(job, profile.rough_peak(job, own)) for own in owns)
+
+    def peak(self, job: Job) -> tuple[int, int] | None:
+        """As `memory` gives it, and its pipeline rank, if it fits."""
+        peaks = []
+        for row in estimate(skewed(job, self.skew), self.stages(job)):
+            if not self._fits(job, row["peak_bytes"]):
+                return None
+            peaks.append(row["peak_bytes"])
+        return max(peaks), peaks.index(max(peaks))
+
+    def _fits(self, job: Job, size: float) -> bool:
         if size > self.gpu.usable_bytes:
-            self.least_peak = min(self.least_peak, size)
+            self.too_large[job.layout, job.micro_batch_size] = size
         return size <= self.gpu.usable_bytes
 
-    def _mean_static(self, job: Job) -> float:
+    def _shares(self, job: Job) -> list[tuple[float, range]]:
+        """Dense and expert: the mean rank's weights, and the ranks that have the same."""
         layout, stage = job.layout, job.world_size // job.layout.pp
         parts = (self.dense, layout.tp), (self.routed, layout.ep * layout.expert_tp)
+        return [(n / ways / layout.pp, range(0, stage, ways)) for n, ways in parts]
+
+    def mean_static(self, job: Job) -> float:
         # An adapter is too small to count here, and so is what an FP8 base keeps in a wider type.
         each = (0, 1 if job.fp8 else job.dtype.itemsize) if job.lora else (1, 0)
         each = (0, job.dtype.itemsize) if job.indexer_warmup else each
-        sizes = (n / ways * static_bytes(job, *each, stage // ways) for n, ways in parts)
-        return sum(sizes) / layout.pp
+        return sum(n * static_bytes(job, *each, len(copies)) for n, copies in self._shares(job))
 
-    def _profile(self, job: Job) -> Profile:
-        x = job.layout
-        key = x.tp, x.sp, x.cp, x.ep, x.etp, x.recompute, job.micro_batch_size
-        if key not in self.profiles:
-            self.profiles[key] = Profile(job, self.gpu)
-        return self.profiles[key]
+    def _zero3_seconds(self, job: Job) -> float:
+        """A bound that needs no trace: how long ZeRO-3 keeps a link busy."""
+        if job.layout.zero != 3:
+            return 0.0
+        each = 2 if job.lora or job.indexer_warmup else 2 * job.dtype.itemsize + 4
+        near = job.layout.gpus_per_node or job.world_size
+        sizes = (traffic("all_gather", n * each, ranks, near) for n, ranks in self._shares(job))
+        return job.micro_batches * float(FITTED.transfer(np.add(*sizes), self.gpu).max())
 
 
 def remedies(

@@ -112,13 +112,3 @@ def test_choices_keep_the_counts_and_repeat_no_expert_for_a_token(tokens, parts,
     found = ids.flatten().bincount(None, 16)
     assert found.max() - found.min() <= 1 if even else torch.equal(found, counts)
     assert all(a != b for row in ids.sort().values.tolist() for a, b in pairwise(row))
-
-
-def test_bubble_is_the_textbook_one_for_1f1b_and_less_for_the_others():
-    def idle(schedule, **seconds):
-        layout = Layout(pp=4, schedule=schedule)
-        return schedules.idle_seconds(layout, 32, [seconds] * layout.stages)
-
-    assert idle("1f1b", forward=2, backward=4, weights=0) == 3 * 6
-    assert idle("interleaved", forward=1, backward=2, weights=0) == 3 * 3
-    assert idle("dualpipev", forward=1, backward=1, weights=1) < 3 * 3

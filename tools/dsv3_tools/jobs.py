@@ -10,7 +10,7 @@ from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.files import printable
 from dsv3.parallel.layout import Layout
-from dsv3.planning.gpus import GIB, GPUS, Gpu
+from dsv3.planning.gpus import BEST_MATMUL, GIB, GPUS, Gpu
 
 if TYPE_CHECKING:
     from dsv3.planning.dry_run import Job
@@ -50,6 +50,11 @@ def add_job_flags(parser: ArgumentParser, counts: bool = True) -> None:
         parser.add_argument("--expert-counts", type=Path, metavar="FILE", help=about)
 
 
+def add_skew_flag(parser: ArgumentParser) -> None:
+    about = "uneven routing: one ep rank gets this many times its share of tokens (default: 1)"
+    parser.add_argument("--skew", type=flags.at_least(1, float), default=1, help=about)
+
+
 def add_gpu_flags(parser: ArgumentParser, figures: tuple[str, ...], default: str | None) -> None:
     add = parser.add_argument_group("GPU", "Your own figures replace those of --gpu.").add_argument
     about = (
@@ -72,11 +77,23 @@ def gpu_from(args: Namespace) -> Gpu | None:
         return None
     gpu = replace(GPUS[args.gpu or "h100"], **own)
     gpu = replace(gpu, per_node=args.gpus_per_node or gpu.per_node)
+    gpu = replace(gpu, peak=gpu.tflops / BEST_MATMUL) if "tflops" in own else gpu
+    if args.backend == "triton" and not gpu.triton:
+        raise UsageError(f"The triton backend doesn't run on the {gpu.name}. Use --backend torch.")
     if args.fp8 and not gpu.fp8:
         raise UsageError(f"The {gpu.name} has no FP8. Leave out --fp8, or name another --gpu.")
     if gpu.usable_bytes <= 0:
         raise UsageError(f"A reserve of {gpu.reserve:g} GiB leaves none of {gpu.memory:g} GiB.")
     return replace(gpu, name="your GPU") if own.keys() - {"reserve"} else gpu
+
+
+def lacks_triton(args: Namespace) -> bool:
+    return bool(getattr(args, "gpu", None)) and not GPUS[args.gpu].triton
+
+
+def backend_note(args: Namespace, job: "Job") -> list[str]:
+    note = f"The triton backend doesn't run on AMD's GPUs, so this is for {job.backend}."
+    return [note] * lacks_triton(args)
 
 
 def config_from(args: Namespace) -> Config:
@@ -87,9 +104,10 @@ def config_from(args: Namespace) -> Config:
 
 def job_from(args: Namespace, training: bool = True) -> "Job":
     config, layout = config_from(args), flags.layout_from(args)
+    ranks = args.world_size or layout.least_world_size
     if hasattr(args, "gpu") and (gpu := gpu_from(args)):
-        layout = replace(layout, gpus_per_node=gpu.per_node)
-    layout = resolved(layout, args.world_size or layout.least_world_size, config)
+        layout = replace(layout, gpus_per_node=args.gpus_per_node or gpu.filled(ranks).per_node)
+    layout = resolved(layout, ranks, config)
     if training:
         batch = flags.batch_from(args, layout, config)
     else:  # No schedule runs, so a single sequence will do for a pipeline.
@@ -120,7 +138,8 @@ def make_job(args: Namespace, config: Config, layout: Layout, batch: flags.Batch
         )
     device = args.device or "cuda"
     dtype = getattr(torch, args.dtype or ("bfloat16" if device == "cuda" else "float32"))
-    job = Job(config, layout, *batch, device, dtype, args.backend, fp8=args.fp8)
+    backend = "torch" if args.backend == "auto" and lacks_triton(args) else args.backend
+    job = Job(config, layout, *batch, device, dtype, backend, fp8=args.fp8)
     names = "optimizer", "qk_clip", "indexer_weight", "indexer_warmup"
     return replace(job, lora=flags.lora_from(args), **{name: getattr(args, name) for name in names})
 

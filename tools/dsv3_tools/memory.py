@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from dsv3.planning.dry_run import Job
 
 GROUPS = "parameters", "gradients", "master_weights", "optimizer_state", "activations"
+BATCH_FLAGS = {"batch_size": "--batch-size", "seq_len": "--seq-len"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     jobs.add_job_flags(parser)
-    about = "uneven routing: one ep rank gets this many times its share of tokens (default: 1)"
-    parser.add_argument("--skew", type=flags.at_least(1, float), default=1, help=about)
+    jobs.add_skew_flag(parser)
     jobs.add_gpu_flags(parser, ("memory", "reserve"), None)
 
 
@@ -28,6 +28,8 @@ def run(args: Namespace) -> int:
         print_json(report)
     else:
         say(f"{args.model} on {job.world_size} rank(s): {jobs.headline(job)}")
+        for note in jobs.backend_note(args, job):
+            say(note)
         _print(report)
     return 0
 
@@ -44,6 +46,7 @@ def estimate(args: Namespace, advise: bool = True) -> tuple["Job", dict[str, Any
     report |= {"world_size": job.world_size, **jobs.describe(job), "stages": stages}
     report |= {"peak_bytes": fullest["peak_bytes"]}
     report |= {"generation_cache_bytes": memory.cache_bytes(job)}
+    report["defaults"] = [name for name in BATCH_FLAGS if getattr(args, name) is None]
     if gpu:
         report |= {"gpu": gpu.name, "reserve_bytes": gpu.reserve_bytes}
         report |= {"usable_bytes": gpu.usable_bytes}
@@ -78,16 +81,26 @@ def _print(report: dict[str, Any]) -> None:
     say(f"Temporary: {', '.join(temporary)}. These are maxima, reached at different times.\n")
     cache = gib(report["generation_cache_bytes"])
     say(f"Generating for this batch instead would keep a cache of {cache} on each rank.")
-    if "fits" not in report:
-        return
     batch = "{batch_size} × {seq_len} tokens a step".format(**report)
+    missing = " and ".join(BATCH_FLAGS[name] for name in report["defaults"])
+    advice = f"That says little about a real run: give your own {missing}."
+    if "fits" not in report:
+        if missing:
+            say(f"This is for a toy default of {batch}. {advice}")
+        return
+    verb = "fits" if report["fits"] else "does not fit"
+    verdict = f"It {verb} {report['gpu']} at {batch}"
+    if missing:
+        verdict = f"A toy default of {batch} {verb} {report['gpu']}"
     say(
-        f"It {'fits' if report['fits'] else 'does not fit'} {report['gpu']} at {batch}: "
+        f"{verdict}: "
         f"the peak is {gib(report['peak_bytes'])}, and {gib(report['usable_bytes'])} are available "
         f"once {gib(report['reserve_bytes'])} are set aside for CUDA and NCCL."
     )
+    if missing and report["fits"]:
+        say(f"  {advice}")
     for change in report["changes"]:
         peak = gib(change["peak_bytes"])
         say(f"  With {' '.join(change['flags'])}, stage {fullest['stage']} would peak at {peak}.")
     if not report["fits"]:
-        say("  `dsv3 plan` searches all layouts; or take more ranks, or a shorter --seq-len.")
+        say("  `dsv3 plan` searches all layouts, and if none fits says how many GPUs would do.")
