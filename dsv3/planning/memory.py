@@ -67,9 +67,12 @@ def cache_bytes(job: Job) -> int:
 
 
 def estimate(
-    job: Job, stages: list[Stage] | None = None, only: int | None = None
+    job: Job, stages: list[Stage] | None = None, only: int | None = None, detail: bool = True
 ) -> Iterator[dict[str, Any]]:
-    """For each pipeline rank, or `only` that one, the bytes on the fullest of its ranks."""
+    """For each pipeline rank, or `only` that one, the bytes on the fullest of its ranks.
+
+    Without `detail` a row has only the peak, which is quicker.
+    """
     require_like_layers(job)
     stages = stages or plan_stages(meta_model(job.config), job.layout)
     short, repeats = shortened(job, stages)
@@ -93,7 +96,7 @@ def estimate(
         if (held := (likeness, *times.values())) not in updates:
             updates[held] = _muon_scratch(job, rank) if job.optimizer == "muon" else 0
         row = {"stage": index, "rank": rank, "layers": layers}
-        yield row | _compose(job, own, observed, times, numbers, updates[held])
+        yield row | _compose(job, own, observed, times, numbers, updates[held], detail)
 
 
 def require_like_layers(job: Job) -> None:
@@ -120,15 +123,19 @@ def shortened(job: Job, stages: Sequence[Stage]) -> tuple[Job, list[int]]:
     """The job with three at most of a stage's like layers, and how many each one stands for.
 
     The middle one stands for the rest: under ZeRO-3, a layer's memory depends on its neighbours.
+    With a second micro-batch behind the first, it depends on theirs too, so five stay.
     """
+    edge = [1] * (job.together if job.layout.zero == 3 else 1)
     repeats: list[int] = []
     split, kinds = [], list[Kind]()
     for stage in stages:
         before = len(repeats)
         for kind, run in groupby(stage.layers, lambda layer: kind_of(job.config, layer)):
             count = len(list(run))
-            repeats += [1, count - 2, 1] if count > 3 else [1] * count
-            kinds += [kind] * min(count, 3)
+            rest = count - 2 * len(edge)
+            times = [*edge, rest, *edge] if rest > 1 else [1] * count
+            repeats += times
+            kinds += [kind] * len(times)
         split.append(len(repeats) - before)
     return replace(job.under(split=tuple(split)), config=like_layers(job.config, kinds)), repeats
 
@@ -212,6 +219,7 @@ def _compose(
     times: dict[int, int],
     numbers: dict[int, int],
     muon_scratch: int,
+    detail: bool,
 ) -> dict[str, Any]:
     static = {what: {"dense": 0, "expert": 0} for what in STATIC}
     for (layer, what, kind), size in observed.static.items():
@@ -232,6 +240,9 @@ def _compose(
     # Under ZeRO-3 gradients come and go with the step, so the tracker has them.
     sharded = job.layout.zero == 3 and job.world_size > 1
     lasting = sum(total.values()) - total["gradients"] * sharded
+    peak = lasting + replay(job, own, cache(partial(span, None)), observed.hidden).peak
+    if not detail:
+        return {"peak_bytes": peak}
     buffers = replay(job, own, lambda *_: [], observed.hidden).peak
     flying = replay(job, own, lambda name, *_: [Span(*[_FLIGHTS.get(name, 0)] * 2)], 0).peak
     return {
@@ -239,7 +250,7 @@ def _compose(
         "activation_bytes": most(*ACTIVATIONS),
         "temporary_bytes": most(*TEMPORARY),
         "pipeline_buffer_bytes": buffers,
-        "peak_bytes": lasting + replay(job, own, cache(partial(span, None)), observed.hidden).peak,
+        "peak_bytes": peak,
         "in_flight": flying * job.together,
         **static,
         "activations": {kind: most(kind) for kind in ACTIVATIONS},
