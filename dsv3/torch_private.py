@@ -95,6 +95,25 @@ def with_thread_state(task: Callable[[], Any], device: torch.device) -> Callable
     return partial(copy_context().run, run)
 
 
+def fsdp_hooks_only_if(
+    module: torch.nn.Module, entering: Callable[[], bool], leaving: Callable[[], bool]
+) -> None:
+    """Lets calls of this FSDP unit pass by the hook that gathers it, or the one that frees it.
+
+    Recomputation never does.
+    """
+
+    def call_if(wanted: Callable[[], bool], hook: Callable[..., Any], *args: Any) -> Any:
+        return hook(*args) if wanted() or running_node_number() is not None else None
+
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    for hooks, handle, wanted in (
+        (module._forward_pre_hooks, state._pre_forward_hook_handle, entering),
+        (module._forward_hooks, state._post_forward_hook_handle, leaving),
+    ):
+        hooks[handle.id] = partial(call_if, wanted, hooks[handle.id])
+
+
 def on_all_threads() -> dict[str, Any]:
     """The profiler's option to see more than the thread that starts it."""
     return {"experimental_config": torch._C._profiler._ExperimentalConfig(profile_all_threads=True)}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from dsv3.backends import Backend
 from dsv3.fp8.dispatch import from_bytes, to_bytes
@@ -165,9 +165,9 @@ _side_stream = cache(torch.cuda.Stream)
 class AllToAllDispatcher(Dispatcher):
     """Under `overlap`, it hands the turn to the other micro-batch whenever tokens have left."""
 
-    def __init__(self, tokens: Tokens, route: Route, place: nn.Module | None = None) -> None:
+    def __init__(self, tokens: Tokens, route: Route) -> None:
         self.route, mesh = route, route.mesh
-        self.transfers, self.switch = mesh.transfers, partial(mesh.overlap.switch, place)
+        self.transfers, self.switch = mesh.transfers, mesh.overlap.switch
         choices = torch.cat([tokens.weights, tokens.experts.float()], 1)
         ways = partial(route.find, tokens.experts), route.collect, self.switch
         self.sent = Trip(self.transfers, *ways, tokens.x, choices)

@@ -39,7 +39,7 @@ def shard_experts(model: DeepseekV3, parallel: Parallel) -> None:
     def travel(moe: MoE, tokens: Tokens) -> Dispatcher:
         # An adapter reads the tokens unrounded, as it does on one rank.
         fp8 = isinstance(moe.experts.backend, Fp8Backend) and not isinstance(moe.experts, Adapted)
-        return AllToAllDispatcher(tokens, Route(mesh, held, model.backend, fp8), moe)
+        return AllToAllDispatcher(tokens, Route(mesh, held, model.backend, fp8))
 
     for moe in model.modules():
         if isinstance(moe, MoE):

@@ -14,10 +14,11 @@ from torch.distributed.tensor import Shard
 from dsv3.fp8.linears import holds_fp8
 from dsv3.lora.attach import lora_of
 from dsv3.model.indexer import Indexer
-from dsv3.model.moe import Experts, MoE
+from dsv3.model.moe import Experts
 from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.layout import overlaps
 from dsv3.parallel.state import Parallel
-from dsv3.torch_private import all_gather, local
+from dsv3.torch_private import all_gather, fsdp_hooks_only_if, local
 
 
 def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
@@ -41,6 +42,13 @@ def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
         # An average would be over too few ranks for the experts.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
+        if overlaps(parallel.layout):
+            # A pair of micro-batches is one call, from the first's entry to the second's exit.
+            fsdp_hooks_only_if(
+                module,
+                entering=lambda: not mesh.overlap.thread,
+                leaving=lambda: bool(mesh.overlap.thread) or not mesh.overlap.running,
+            )
         if holds_fp8(module):
             unit.set_custom_all_gather(_GatherBytes())
 
@@ -53,15 +61,6 @@ def shard_everything(model: DeepseekV3, parallel: Parallel) -> None:
         shard(block, mesh.dense["dp_cp"])
     shard(model, mesh.dense["dp_cp"])  # The embedding, the final norm and the head.
     model.register_forward_pre_hook(_sum_in_float32)
-    for block in model.model.layers.values():
-        for moe in (module for module in block.modules() if isinstance(module, MoE)):
-            mesh.overlap.on_return[moe] = partial(_gather_again, model, block)
-
-
-def _gather_again(*units: Any) -> None:
-    """Under `overlap` the other micro-batch may have left these, which frees their weights."""
-    for unit in units:
-        unit.unshard()
 
 
 class _GatherBytes:

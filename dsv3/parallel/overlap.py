@@ -11,7 +11,7 @@ from threading import Semaphore
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dsv3.torch_private import after_backward, with_thread_state
 
@@ -22,7 +22,6 @@ class Overlap:
     def __init__(self) -> None:
         self.thread = 0  # Which of the two has the turn. The caller's own is 0.
         self.running = False  # Whether both have work left.
-        self.on_return: dict[nn.Module, Task] = {}  # What to do on getting the turn back there.
 
     @contextmanager
     def allowed(self, device: torch.device) -> Iterator[None]:
@@ -39,11 +38,13 @@ class Overlap:
     def together(self, own: Task, other: Task, other_first: bool = False) -> tuple[Any, Any]:
         """Both results. If one task raises, the other ends at its next switch."""
         self._turns, self._error, self.running = [Semaphore(0), Semaphore(0)], None, True
+        self._own_done = False
         second = self._pool.submit(self._second, with_thread_state(other, self._device))
         try:
             if other_first:
                 self.switch()
             result = own()
+            self._own_done = True
             self.finish_other()
         except BaseException as error:
             self._error = error
@@ -54,16 +55,13 @@ class Overlap:
             self.running, self._error = False, None
         return result, second.result()
 
-    def switch(self, place: nn.Module | None = None) -> None:
+    def switch(self) -> None:
         """Let the other micro-batch run until it too has to wait, if there is one."""
         if self.running:
-            own = self._hand_over()
-            self._wait_for_turn(own)
-            if place in self.on_return:
-                self.on_return[place]()
+            self._wait_for_turn(self._hand_over())
 
     def finish_other(self) -> None:
-        while self.running:
+        while self.running and not (self.thread and self._own_done):
             self.switch()
 
     def _second(self, task: Task) -> Any:
@@ -90,7 +88,10 @@ class Overlap:
             raise self._error
 
     def pair(self, run: Callable[[int, Tensor | None], Tensor], h: Tensor | None) -> Tensor:
-        """`run(0, ...)` and `run(1, ...)` on the halves of `h`, as one result with one backward."""
+        """`run(0, ...)` and `run(1, ...)` on the halves of `h`, as one result.
+
+        Its backward is the mirror image: the one that followed goes first.
+        """
         a, b = (None, None) if h is None else (x.detach().requires_grad_() for x in h.chunk(2))
         outputs = self.together(lambda: run(0, a), lambda: run(1, b))
         anchor = outputs[0].new_empty(0, requires_grad=True) if h is None else h
@@ -104,8 +105,8 @@ class _Joined(torch.autograd.Function):
     def forward(ctx: Any, h: Tensor, overlap: Overlap, inputs: tuple, outputs: tuple) -> Tensor:
         with torch.enable_grad():  # An edge keeps the graph, and not the values.
             edges = [torch.autograd.graph.get_gradient_edge(x.view_as(x)) for x in outputs]
-        # ZeRO-3 ends a step of backward with the first pass, so that must outlast the second.
-        edges[0].node.register_prehook(lambda _: after_backward(overlap.finish_other))
+        # FSDP ends backward with the pass that it saw begin, so that one must outlast the other.
+        edges[1].node.register_prehook(lambda _: after_backward(overlap.finish_other))
         ctx.pair = overlap, inputs, edges
         return torch.cat(outputs) if outputs[0].ndim else outputs[0] + outputs[1]
 
@@ -116,6 +117,7 @@ class _Joined(torch.autograd.Function):
         overlap.together(
             lambda: torch.autograd.backward(edges[0], first),
             lambda: torch.autograd.backward(edges[1], second),
+            other_first=True,
         )
         found = [x.grad for x in inputs if x is not None and x.grad is not None]
         return torch.cat(found) if found else None, None, None, None

@@ -71,6 +71,7 @@ class Objective:
         config, mesh, tokens = model.config, parallel.mesh, rows.tokens
         self.rows, self.terms, self.size = rows, terms, micro_batch_size
         self.count, self.training = len(tokens) // self.size, torch.is_grad_enabled()
+        self.last = self.count - 1  # The micro-batch whose backward comes last.
         depths = 1 + config.num_nextn_predict_layers * bool(terms.mtp_weight)
         self.depths = [rows.depth(k, parallel) for k in range(depths)]
         self.rotary = own_rotary(tokens[:, 1:], model, parallel)
@@ -106,11 +107,13 @@ class Objective:
 
     def pair(self, stage: Stage, number: int, h: Tensor | None) -> Tensor:
         """The same for micro-batches `number` and `number` + 1, which take turns."""
+        if number + 2 == self.count:
+            self.last = number
         return self.parallel.mesh.overlap.pair(lambda n, x: self(stage, number + n, x), h)
 
     def passed(self, layer: int, number: int) -> None:
         """Backward has gone through this layer, for this micro-batch."""
-        if number == self.count - 1:
+        if number == self.last:
             self.layer_finished(layer)
         self.parallel.mesh.weight_grads.run()
 

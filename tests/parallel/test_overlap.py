@@ -29,6 +29,7 @@ OTHERS = [
     for case in (
         {"batch": 12, "micro": 1},  # One is left over.
         {"zero": 3, "recompute": "full", "batch": 16, "micro": 1},
+        {"zero": 3, "batch": 12, "micro": 1, "model": {"aux_loss_alpha": 0.0}},
         {"zero": 3, "recompute": "selective", "tp": 2, "sp": True},
         {"tp": 2, "recompute": "full"},
         {"cp": 2, "tp": 2, "sp": True, "zero": 1},
