@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -60,9 +60,13 @@ class Cost:
         busiest = max(by_rank, key=elapsed)
         if layout.pp == 1:
             return Step(busiest, 0.0)
-        seconds, delay = cache(lambda x: elapsed(turn(x))), self.delays(job, stages)
-        total = step_seconds(layout, int(count), seconds, delay) + max(map(elapsed, once))
-        return Step(busiest, max(total - elapsed(busiest), 0.0))
+        timed = partial(step_seconds, layout, int(count), cache(lambda x: elapsed(turn(x))))
+        total = timed()
+        bubble = max(total + max(map(elapsed, once)) - elapsed(busiest), 0.0)
+        if (delays := self.delays(job, stages)).any():  # What they add is traffic, not bubble.
+            added = timed(delays.sum(1).tolist()) - total
+            busiest = busiest + _waited(added * delays.sum(0) / delays.sum())
+        return Step(busiest, bubble)
 
     def least_seconds(self, job: Job, stages: list[Stage]) -> float:
         """A quick bound on the step, under as much recomputation as the profile's or more."""
@@ -102,10 +106,10 @@ class Cost:
 
         return turn
 
-    def delays(self, job: Job, stages: list[Stage]) -> list[float]:
-        """From each stage to the next, under the schedules that send while they go on working."""
+    def delays(self, job: Job, stages: list[Stage]) -> np.ndarray:
+        """From each stage to the next, by link, under schedules that send while they go on."""
         looped = job.layout.stages > job.layout.pp
-        return [float(self._send(job, a, b).sum()) * looped for a, b in pairwise(stages)]
+        return np.reshape([self._send(job, a, b) * looped for a, b in pairwise(stages)], (-1, 2))
 
     def _layer(self, part: str, layer: int) -> Times:
         """After one of its own kind, so that the host is as far ahead as it usually is."""
@@ -144,7 +148,7 @@ class Cost:
 
     def _hidden(self, times: Times, part: str, layers: int) -> Times:
         """`times` of two micro-batches, with the waits of `layers` as they are under overlap."""
-        kind, times = self.profile.kinds.index(self.profile.expert_kind), times.copy()
+        kind, times = self.profile.kinds.index(max(self.profile.kinds)), times.copy()
         parts = ("forward", "backward") if part == "pair" else (part, part)
         each, ends = self.overlapped(part)
         change = layers * (each - sum(self.layer(x, kind) for x in parts)) + ends
@@ -216,7 +220,7 @@ class Cost:
             sizes += traffic("all_to_all", 2 * size / len(copies), ranks, near)
             sizes += traffic("all_gather", size * (not job.layout.zero), copies, near)
         times = _waited(self.efficiency.transfer(sizes, self.gpu))
-        speed = 1e12 * self.gpu.tflops * self.efficiency.matmul
+        speed = 1e12 * self.gpu.tflops * self.efficiency.kernel
         times[streams.MATMULS] = flops / len(ranks) / speed
         return times
 

@@ -43,7 +43,7 @@ def _largest_divisor(number: int, limit: int) -> int:
 
 
 # Up to Hopper the best matmuls reach 0.8 of the data sheet's FLOP/s. The others keep up less: those
-# are the sustained figures of stas00/ml-engineering, and the GB200 has the B200's share of its peak.
+# are the sustained figures of stas00/ml-engineering, with the B200's share for the GB200.
 # Copies reach 0.9 of the data sheet's bandwidth.
 # Links are the data sheet's, with the network port that the maker's own systems give each GPU.
 GPUS = {

@@ -32,6 +32,7 @@ from dsv3_kernels.twins.alike import repeats
 
 FLOAT32_SLOWDOWN = 16  # Without tensor cores.
 FP8_SPEEDUP = 1.5  # On an H100, block-scaled GEMMs are published at 1,200 TFLOP/s and up.
+ATTENTION_SHARE = 0.8  # Of a matmul's FLOP/s: FlashMLA's 640 TFLOP/s, of an H800's 800.
 TILE = 128  # Rows and columns of the result that an SM works on at once.
 FREE = re.compile("empty|wait_tensor|_unsafe_view")  # Operations that launch nothing.
 LOOKUPS = ("aten::embedding", "aten::index", "aten::index_select", "aten::gather")
@@ -68,8 +69,9 @@ class Meter(MemoryTracker):
     Its trace has a whole "backward" too, with each weight gradient where that would have run it.
     """
 
-    def __init__(self, gpu: Gpu, model: DeepseekV3) -> None:
+    def __init__(self, gpu: Gpu, model: DeepseekV3, memory: bool = True) -> None:
         super().__init__(model)
+        self.memory = memory  # Whether to note the allocations too.
         self.gpu, self.dtype, self.aside = gpu, compute_dtype(model), False
         self.runs: dict[tuple[str, int], list[list[Event]]] = defaultdict(list)
         self.postponed: list[list[Event]] = []  # Empty until each of these jobs has run.
@@ -123,7 +125,8 @@ class Meter(MemoryTracker):
             super()._backward_through(layer)
 
     def saw(self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
-        super().saw(op, args, kwargs, result)
+        if self.memory:
+            super().saw(op, args, kwargs, result)
         if op.is_view or op.namespace == "c10d":  # Buckets and stages are not traced at full size.
             return
         part, events = self.parts[-1].name, list(self._events(op, args, kwargs, result))
@@ -155,7 +158,7 @@ class Meter(MemoryTracker):
         tensors = tensors_in((result, result) if name in LOOKUPS else (args, result))
         moved = sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in tensors)
         moved += pair_bytes(name, args)
-        flops: float = attention_flops(op, args, kwargs)
+        flops = attention_flops(op, args, kwargs) / ATTENTION_SHARE
         kind = streams.ATTENTION if flops else streams.OTHER_KERNELS
         if products:
             kind, flops = streams.MATMULS, sum(padded_flops(p, self.gpu.sms) for p in products)

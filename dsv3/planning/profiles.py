@@ -74,21 +74,17 @@ class Profile:
 
     def _together(self, paired: bool) -> Trace:
         """Two like passes, or DualPipeV's pair, in a middle stage of expert layers."""
-        config = like_layers(self.job.config, [self.expert_kind] * OVERLAPPED_LAYERS)
+        indexed = any(indexer for _, indexer in self.kinds)  # A stage can't start without one.
+        config = like_layers(self.job.config, [(True, indexed)] * OVERLAPPED_LAYERS)
         job = replace(self.job, config=replace(config, num_nextn_predict_layers=0))
         job = job.under(pp=3, split=(0, OVERLAPPED_LAYERS, 0), overlap=True)
         job, rank = replace(job, batch_size=6 * job.batch_size), self.job.world_size
         with fake_rank(job, rank) as (model, world):
             trainer = (_Paired if paired else DryRun)(model, job)
-            meter = Meter(self.gpu, model)
+            meter = Meter(self.gpu, model, memory=False)
             with steered(model, job.routes(rank), world), meter.keeping():
                 trainer.run_step(job, meter.announce, [True], orthogonalize=False)
         return meter.trace
-
-    @property
-    def expert_kind(self) -> tuple[bool, bool]:
-        """If some expert layers have an indexer, one of those: a stage can't start with another."""
-        return max(self.kinds)
 
     def layers(self, stage: Stage) -> list[int]:
         """Which of the profile's layers stands for each of the stage's."""

@@ -150,7 +150,7 @@ class Search:
     def peak(self, job: Job) -> tuple[int, int] | None:
         """As `memory` gives it, and its pipeline rank, if it fits."""
         peaks = []
-        for row in estimate(skewed(job, self.skew), self.stages(job)):
+        for row in estimate(skewed(job, self.skew), self.stages(job), detail=False):
             if not self._fits(job, row["peak_bytes"]):
                 return None
             peaks.append(row["peak_bytes"])

@@ -15,7 +15,6 @@ MATMULS, ATTENTION, OTHER_KERNELS, HOST = range(4)
 KERNELS, WAITS, EXPOSED, BUSY = slice(0, 3), slice(3, 6), slice(4, 6), slice(6, 8)
 LAUNCHES = 8
 
-ATTENTION_SHARE = 0.8  # Of a matmul's FLOP/s: FlashMLA's 640 TFLOP/s, of an H800's 800.
 CONTENTION = 20 / 132  # Of the SMs, what traffic takes while it lasts: V3's report, section 3.2.2.
 KERNEL_GAP = 2e-6  # Seconds from one kernel to the next.
 LATENCY = np.array([10e-6, 30e-6])  # Seconds of an empty collective, in a node and between nodes.
@@ -25,8 +24,8 @@ TRITON_LAUNCH = 130e-6  # The host's seconds for one of our kernels: `tests.kern
 class Efficiency(NamedTuple):
     """The constants that `python -m tests.planning.published_runs` fits to published runs."""
 
-    matmul: float = 0.85  # Of the best matmul's FLOP/s, what a GPU sustains through a step.
-    link: float = 0.7  # Of a link's bandwidth, what a collective gets.
+    kernel: float = 0.7  # Of the best FLOP/s and bandwidth, what the kernels of a real step get.
+    link: float = 0.8  # Of a link's bandwidth, what a collective gets.
     launch: float = 10e-6  # The host's seconds for one of torch's operations.
 
     def transfer(self, sizes: np.ndarray, gpu: Gpu) -> np.ndarray:
@@ -36,13 +35,13 @@ class Efficiency(NamedTuple):
 
 FITTED = Efficiency()
 # The error in those runs' speed, each estimated with constants that were fitted to the others.
-ERROR = {"published_runs": 14, "median": 0.0, "worst": 0.0}
+ERROR = {"published_runs": 14, "median": 0.16, "worst": 0.85}
 
 
 class Kernel(NamedTuple):
     kind: int  # MATMULS, ATTENTION or OTHER_KERNELS
-    math: float  # Seconds, at the best matmul's speed
-    memory: float  # Seconds
+    math: float  # Seconds, at best
+    memory: float  # Seconds, at best
     triton: bool
 
 
@@ -80,7 +79,6 @@ def play(
     """The times of each stretch of one trace. A kernel starts once the host has launched it."""
     host = stream = 0.0
     links, ends, found = [0.0, 0.0], dict[int | None, tuple[float, int]](), []
-    shares = efficiency.matmul, efficiency.matmul * ATTENTION_SHARE, 1.0
     for events in stretches:
         times = [0.0] * 9
         for event in events:
@@ -90,7 +88,7 @@ def play(
             times[HOST] += max(host - stream, 0)
             stream = max(stream, host)
             if isinstance(event, Kernel):
-                seconds = max(event.math / shares[event.kind], event.memory) + KERNEL_GAP
+                seconds = max(event.math, event.memory) / efficiency.kernel + KERNEL_GAP
                 link = links[1] > links[0]
                 slowed = CONTENTION * min(seconds, max(links[link] - stream, 0))
                 times[event.kind] += seconds

@@ -62,18 +62,27 @@ RUNS = [
     Run(
         "PithTrain, V2-Lite, 8 H200s, pp 4",
         15_552,
-        f"{PITH_PP} --world-size 8 --pp 4 --ep 2 --batch-size 32", stays_gathered=True,
+        f"{PITH_PP} --world-size 8 --pp 4 --ep 2 --batch-size 32",
+        stays_gathered=True,
     ),
     Run(
         "The same, pp 2, cp 2",
         8_769,
-        f"{PITH_PP} --world-size 8 --pp 2 --cp 2 --ep 2 --batch-size 32", stays_gathered=True,
+        f"{PITH_PP} --world-size 8 --pp 2 --cp 2 --ep 2 --batch-size 32",
+        stays_gathered=True,
     ),
-    Run("The same, 16 H200s, ep 16", 14_082, f"{PITH} --world-size 16 --ep 16 --batch-size 64", one_hop=True, stays_gathered=True),
+    Run(
+        "The same, 16 H200s, ep 16",
+        14_082,
+        f"{PITH} --world-size 16 --ep 16 --batch-size 64",
+        one_hop=True,
+        stays_gathered=True,
+    ),
     Run(
         "The same, 32 H200s, pp 4, ep 8",
         17_916,
-        f"{PITH_PP} --world-size 32 --pp 4 --ep 8 --batch-size 128", stays_gathered=True,
+        f"{PITH_PP} --world-size 32 --pp 4 --ep 8 --batch-size 128",
+        stays_gathered=True,
     ),
     Run("torchtitan, V3, 512 H100s", 346, TITAN, one_hop=True, stays_gathered=True),
     Run("The same, with DeepEP", 579, TITAN, stays_gathered=True),
@@ -82,10 +91,21 @@ RUNS = [
         "Megatron-Bridge, Moonlight, 16 H100s",
         10_670,
         "--model moonlight --gpu h100 --world-size 16 --ep 16 --zero 1 --recompute selective "
-        "--batch-size 1024", one_hop=True,
+        "--batch-size 1024",
+        one_hop=True,
     ),
-    Run("Automodel, V3, 256 H100s", 1_002, f"{AUTOMODEL} --world-size 256 --batch-size 512", stays_gathered=True),
-    Run("The same, 1,024 H100s", 865, f"{AUTOMODEL} --world-size 1024 --batch-size 8192", stays_gathered=True),
+    Run(
+        "Automodel, V3, 256 H100s",
+        1_002,
+        f"{AUTOMODEL} --world-size 256 --batch-size 512",
+        stays_gathered=True,
+    ),
+    Run(
+        "The same, 1,024 H100s",
+        865,
+        f"{AUTOMODEL} --world-size 1024 --batch-size 8192",
+        stays_gathered=True,
+    ),
     # NVIDIA-NeMo/Megatron-Bridge at 046fb48, docs/performance-summary-archive.md. Overlap and
     # recomputation are those of Megatron-LM's later recipe for the same layout.
     Run(
@@ -110,9 +130,9 @@ USUAL = (
 GRID = [
     Efficiency(*values)
     for values in product(
-        (0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 1.0),
-        (0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0),
-        (4e-6, 6e-6, 8e-6, 10e-6, 12e-6, 15e-6, 20e-6),
+        (0.6, 0.65, 0.7, 0.75, 0.8, 0.85),
+        (0.5, 0.6, 0.7, 0.8, 0.9),
+        (6e-6, 8e-6, 10e-6, 12e-6, 15e-6),
     )
 ]
 
@@ -136,6 +156,7 @@ def traced(run, matched):
     return job, finder.stages(job), finder.cost(job).profile
 
 
+@cache
 def ratio(run, efficiency, matched=False):
     """Of the estimated speed to the published one."""
     job, stages, profile = traced(run, matched and (run.one_hop or run.stays_gathered))
@@ -143,8 +164,29 @@ def ratio(run, efficiency, matched=False):
     return job.batch_size * job.seq_len / seconds / job.world_size / run.tokens_per_s_per_gpu
 
 
+def best_for(runs):
+    """The constants with the least sum of squared log ratios."""
+    return min(GRID, key=lambda x: sum(np.log(ratio(run, x)) ** 2 for run in runs))
+
+
 def fit():
-    """The constants with the least sum of squared log ratios: for all runs, and without each."""
-    losses = np.log([[ratio(run, x, matched=True) for run in RUNS] for x in GRID]) ** 2
-    without = (losses.sum(1, keepdims=True) - losses).argmin(0)
-    return GRID[losses.sum(1).argmin()], [GRID[n] for n in without]
+    """For all the runs, and without each."""
+    return best_for(RUNS), [best_for([x for x in RUNS if x != run]) for run in RUNS]
+
+
+if __name__ == "__main__":
+    best, without = fit()
+    print(f"{best}\n\n| Run | Published | Estimated | Error | Left out | Matched |")
+    print("|---|--:|--:|--:|--:|--:|")
+    errors = []
+    for run, others in zip(RUNS, without, strict=True):
+        errors.append([ratio(run, best) - 1, ratio(run, others) - 1, ratio(run, others, True) - 1])
+        speed, cells = run.tokens_per_s_per_gpu, " | ".join(f"{x:+.0%}" for x in errors[-1])
+        print(f"| {run.name} | {speed:,} | {speed * ratio(run, best):,.0f} | {cells} |")
+    for name, summary in ("Median", np.median), ("Worst", np.max):
+        print(f"| {name} | | |", *(f"{x:.0%} |" for x in summary(np.abs(errors), axis=0)))
+    # A stack's runs share their quirks, so leaving out all of them is the harder test.
+    stacks = np.cumsum([not run.name.startswith("The same") for run in RUNS])
+    apart = [best_for([r for r, s in zip(RUNS, stacks, strict=True) if s != own]) for own in stacks]
+    errors = [abs(ratio(run, x) - 1) for run, x in zip(RUNS, apart, strict=True)]
+    print(f"\nWith each source left out: median {np.median(errors):.0%}, worst {max(errors):.0%}")

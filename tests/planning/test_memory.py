@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsv3 import Config, Layout
-from dsv3.planning import memory, routing, schedules
+from dsv3 import Config
+from dsv3.planning import memory, routing
 from dsv3_tools.__main__ import main
 from tests.planning.real_runs import MEMORY_RUNS, job_of, memory_rows
 

@@ -94,7 +94,9 @@ def _routing(args: Namespace, finder: "Search", best: "Found") -> str:
     even = "Routing is even, which real data doesn't give"
     if best.job.layout.ep == 1:
         return f"{even}. The first layout has no ep, so --skew would change nothing in it."
-    rows = estimate(skewed(best.job, SOME_SKEW), finder.stages(best.job), only=best.fullest)
+    rows = estimate(
+        skewed(best.job, SOME_SKEW), finder.stages(best.job), best.fullest, detail=False
+    )
     peak = next(rows)["peak_bytes"]
     outcome = "and no longer fit" if peak > finder.gpu.usable_bytes else "which still fits"
     return (

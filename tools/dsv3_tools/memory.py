@@ -3,7 +3,6 @@
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
-from dsv3.cli import flags
 from dsv3.cli.output import print_json, print_table, say
 from dsv3.errors import UsageError
 from dsv3_tools import jobs

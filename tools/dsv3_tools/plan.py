@@ -1,5 +1,6 @@
 """Find the layouts that fit a number of GPUs, fastest first by an estimate of the step's time."""
 
+import gc
 import math
 import shlex
 import time
@@ -55,11 +56,10 @@ def run(args: Namespace) -> int:
 
     like, finder = candidates[0], search.Search(config, gpu.filled(ranks), args.skew)
     flags.warn_of_length(like.seq_len, config)
-    with _progress(len(candidates)) as show:
-        found: list[Found] = []  # With a second for the best to be compared with.
-        for one in islice(finder.fastest(candidates, lambda x: show(len(found), x)), args.top + 1):
-            if len(found := [*found, one]) >= max(args.top, 2):
-                break
+    found: list[Found] = []  # Two at least, so that the best can be compared with another.
+    with _progress(len(candidates)) as show, _long_lived():
+        fastest = finder.fastest(candidates, lambda job: show(len(found), job))
+        found.extend(islice(fastest, max(args.top, 2)))
     if not found:
         larger = sizing.enough(finder, ranks, partial(candidates_from, args, config, gpu))
         raise UsageError(explain.nothing_fits(args, finder, candidates, larger))
@@ -92,6 +92,16 @@ def candidates_from(args: Namespace, config: Config, gpu: Gpu, ranks: int) -> li
         f"No layout of {ranks} GPUs can divide a batch of {batch.size} sequences into "
         f"micro-batches; use a multiple of {unit}."
     )
+
+
+@contextmanager
+def _long_lived() -> Iterator[None]:
+    """Searching torch's own objects for garbage again and again takes a sixth of the time."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager
@@ -180,7 +190,7 @@ def _print(args: Namespace, like: "Job", report: dict[str, Any]) -> None:
     where = "On each machine, with NODE its number from 0 and FIRST_NODE the address of the first"
     say(f"\nUnder Slurm, give this to sbatch:\n{best['slurm_script']}")
     if not args.data:
-        say("Add your --data, here or there: without it, train reads its built-in sample text.")
+        say("Add your --data, here or there: without it, train reads Python's language reference.")
     say(f"{where if '$NODE' in best['command'] else 'Or run'}:\n{best['command']}")
 
 

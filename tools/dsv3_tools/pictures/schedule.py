@@ -114,4 +114,5 @@ def _estimated(args: Namespace) -> Timing:
     cost, stages = Cost(Profile(job, gpu)), plan_stages(meta_model(job.config), job.layout)
     times = cost.turns(job, stages)
     unit = f"seconds, estimated for {printable(args.model)} on {gpu.name}"
-    return Timing(job, lambda turn: elapsed(times(turn)), cost.delays(job, stages), unit)
+    delays = cost.delays(job, stages).sum(1).tolist()
+    return Timing(job, lambda turn: elapsed(times(turn)), delays, unit)
