@@ -2,10 +2,12 @@
 
 from torch import Tensor
 
+from dsv3.fp8.weights import HeldLinear
 from dsv3.generation.cache import up_projections
 from dsv3.inputs.selection import Selection
-from dsv3.lora.modules import LoraLinear
 from dsv3.model.attention import Attention
+from dsv3.model.layers import Linear
+from dsv3.parallel.forward import is_customised
 
 
 class CachedSelection(Selection):
@@ -27,11 +29,12 @@ class CachedSelection(Selection):
         assert self.keys is not None
         return self._extended(self.keys, k)
 
-    def all_latents(self, latents: Tensor) -> Tensor:
-        return self._extended(self.latents, latents)
+    def all_latents(self, latent: Tensor, k_rope: Tensor) -> Tensor:
+        return self._extended(self.latents, super().all_latents(latent, k_rope))
 
     def up_projections(self, attention: Attention, latent: Tensor) -> tuple[Tensor, Tensor]:
-        if isinstance(attention.kv_b_proj, LoraLinear) or attention.backend.overrides("linear"):
+        changed = is_customised(attention.kv_b_proj, Linear, HeldLinear)
+        if changed or attention.backend.overrides("linear"):
             return super().up_projections(attention, latent)
         return up_projections(attention)  # Views, which cost a step nothing.
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from dsv3.backends.cheap import cheap
 from dsv3.errors import UsageError
 from dsv3.inputs.mask import Mask
 
@@ -50,19 +51,18 @@ class Selection(Mask):
         self.served = type(attention)
         if self.dense and not self.teaches:
             return super().__call__(attention, q, latent, k_rope)
-        if not hasattr(attention.kv_b_proj, "backend"):
+        linear = attention.kv_b_proj.forward, attention.up_project
+        if not all(getattr(x, "func", x).__module__.startswith("dsv3.") for x in linear):
             raise UsageError(
                 "Sparse attention folds kv_b_proj into the queries, which it can't do with a "
-                "module of your own there. Use dsv3.add_lora for an adapter."
+                "module or an up_project of your own. Use dsv3.add_lora for an adapter."
             )
         if index is not None:
             index = index._replace(k=self.all_keys(index.k))
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.dense):
-            latents = self.all_latents(torch.cat([latent, k_rope], -1))
+            latents = self.all_latents(latent, k_rope)
             to_keys, to_values = self.up_projections(attention, latent)
-            plain, rotary = q.split([to_keys.shape[1], k_rope.shape[-1]], -1)
-            # q · (W^UK c) = (W^UKᵀ q) · c, so all heads read the same latents c.
-            absorbed = torch.cat([by_head(plain, to_keys), rotary], -1).type_as(latents)
+            absorbed = cheap(_absorbed, q, to_keys, latents.dtype)
         if self.teaches:
             self.attended = Attended(absorbed.detach(), latents.detach(), attention.scale, index)
         if self.dense:
@@ -71,7 +71,8 @@ class Selection(Mask):
         assert self.chosen is not None
         width, scale = latent.shape[-1], attention.scale
         mixed = attention.backend.sparse_attention(absorbed, latents, self.chosen, width, scale)
-        return by_head(mixed, to_values.mT)  # Σ p (W^UV c) = W^UV (Σ p c)
+        # Σ p (W^UV c) = W^UV (Σ p c)
+        return cheap(lambda *both: by_head(*both).contiguous(), mixed, to_values.mT)
 
     def choose(self, attention: "Attention", index: "Index") -> Tensor:
         assert attention.indexer is not None and attention.config.index_topk
@@ -87,8 +88,8 @@ class Selection(Mask):
     def all_keys(self, k: Tensor) -> Tensor:
         return k
 
-    def all_latents(self, latents: Tensor) -> Tensor:
-        return latents
+    def all_latents(self, latent: Tensor, k_rope: Tensor) -> Tensor:
+        return torch.cat([latent, k_rope], -1)
 
     def up_projections(self, attention: "Attention", latent: Tensor) -> tuple[Tensor, Tensor]:
         """W^UK [H, N, C] and W^UV [H, value, C]: what `kv_b_proj` makes of the unit vectors.
@@ -98,6 +99,12 @@ class Selection(Mask):
         units = torch.eye(latent.shape[-1], dtype=latent.dtype, device=latent.device)[None]
         keys, values = attention.up_project(units, None)
         return keys[0].permute(1, 2, 0), values[0].permute(1, 2, 0)
+
+
+def _absorbed(q: Tensor, to_keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """q · (W^UK c) = (W^UKᵀ q) · c, so all heads read the same latents c."""
+    plain, rotary = q.tensor_split([to_keys.shape[1]], -1)
+    return torch.cat([by_head(plain, to_keys), rotary], -1).to(dtype)
 
 
 def by_head(x: Tensor, weights: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cached_property, partial
+from threading import get_ident
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,6 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
+from dsv3.backends.cheap import noting
 from dsv3.fp8.backend import noted_rows
 from dsv3.model.attention import Attention
 from dsv3.model.layers import MLP, RMSNorm
@@ -58,18 +60,25 @@ class _Recipes:
     """Where autograd would keep the result of a cheap step, it keeps the way to make it again."""
 
     def __init__(self) -> None:
-        self.by_storage: WeakKeyDictionary[Any, tuple[_Recipe, int, int]] = WeakKeyDictionary()
+        self.by_thread: dict[int, WeakKeyDictionary[Any, tuple[_Recipe, int, int]]] = {}
+
+    @property
+    def by_storage(self) -> WeakKeyDictionary[Any, tuple["_Recipe", int, int]]:
+        """Under `overlap`, two layers are running."""
+        return self.by_thread.setdefault(get_ident(), WeakKeyDictionary())
 
     def run(self, block: nn.Module, *args: Any) -> Any:
+        before = noting.set(partial(self.record, None))
         try:
             with saved_tensors_hooks(self.pack, lambda make: make()):
                 return block(*args)
         finally:
-            self.by_storage.clear()
+            noting.reset(before)
+            self.by_thread.pop(get_ident(), None)
 
-    def record(self, module: nn.Module, step: Callable[..., Any], *args: Any) -> Any:
+    def record(self, module: nn.Module | None, step: Callable[..., Any], *args: Any) -> Any:
         results = step(*args)
-        if torch.is_grad_enabled() and not may_be_random(module):
+        if torch.is_grad_enabled() and not (module and may_be_random(module)):
             recipe = _Recipe(step, [self.pack(arg) for arg in args], args[0].is_cpu)
             for position, result in enumerate(_as_tuple(results)):
                 self.by_storage[result.untyped_storage()] = recipe, position, writes_to(result)

@@ -6,12 +6,17 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dsv3.checkpoint.hf.names import prediction_layers
+from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.fp8.linears import compute_in_fp8
 from dsv3.generation.batch import Batch, Chunk, check_supported
+from dsv3.inputs.mask import Mask
+from dsv3.model.attention import Attention
 from dsv3.model.transformer import DeepseekV3
+from dsv3.parallel.layout import overlaps
 from dsv3.parallel.pipeline.stages import plan_stages
 from dsv3.planning.dry_run import DryRun, Job, fake_rank, steered
 from dsv3.planning.fake_world import MetaMode
@@ -19,7 +24,8 @@ from dsv3.planning.memory import meta_model
 from dsv3.planning.recorder import Recorder
 from dsv3.planning.report import Report, ranges
 
-PASS_OF_PART = {"backward": "backward", "receive gradient": "backward", "finish": "step"}
+PASS_OF_PART = dict.fromkeys(["backward", "receive gradient", "send gradient"], "backward")
+PASS_OF_PART |= dict.fromkeys(["publish", "finish"], "step")
 
 
 def trace(
@@ -52,6 +58,18 @@ def check_layers(job: Job, rank: int, phase: str, layers: Collection[int] | None
             )
 
 
+def _needed(config: Config, layers: Collection[int]) -> set[int]:
+    """These layers, and those whose indexers they share."""
+    shared = (layer for layer in layers if config.index_topk)
+    return {*layers, *(max(filter(config.has_indexer, range(layer + 1))) for layer in shared)}
+
+
+def _skipped(h: Tensor, *rest: Any) -> tuple[Tensor, None]:
+    if isinstance(rest[-1], Mask):
+        rest[-1].served = Attention
+    return h + 0, None
+
+
 def observe(
     model: DeepseekV3,
     job: Job,
@@ -62,8 +80,8 @@ def observe(
 ) -> Report:
     """Run `model`, which this changes, and record it. Unless steered, its routers choose."""
     for index, block in model.model.layers.items():
-        if layers is not None and int(index) not in layers:
-            block.forward = lambda h, *_: (h + 0, None)
+        if layers is not None and int(index) not in _needed(model.config, layers):
+            block.forward = _skipped
     trainer = DryRun(model, job) if phase == "backward" else None
     if phase == "forward":
         compute_in_fp8(model, job.fp8)
@@ -75,11 +93,15 @@ def observe(
 
     def announce(part: str, _: Any) -> None:
         recorder.sites.outside = PASS_OF_PART.get(part, "forward")
+        recorder.paused = part == "warm-up"
 
+    if trainer and overlaps(job.layout):
+        recorder.first_micro_batch = job.micro_batches - 2
+        recorder.report.repeat = 1 if job.together == 2 else None
     size, device = job.micro_batch_size, next(model.parameters()).device
     with routing(), recorder.recording(), torch.no_grad():
         if trainer:
-            trainer.run_step(job, announce)
+            trainer.run_step(job, announce, paired=True)
         elif phase == "forward":
             model(torch.zeros(size, job.seq_len, dtype=torch.int64, device=device))
         else:

@@ -28,6 +28,7 @@ from dsv3.parallel.tensor.vocabulary import cross_entropy
 from dsv3.stages import RunStage, Stage
 from dsv3.training.indexer_loss import IndexerLoss
 from dsv3.training.rows import Depth
+from dsv3.training.seeds import AlsoFrom
 
 if TYPE_CHECKING:
     from dsv3.training.objective import Objective
@@ -54,10 +55,16 @@ class MicroBatch(ShardedContext):
         self.indexer_loss = IndexerLoss(step.model.backend, step.parallel, weight, self.seeds)
 
     def run(self) -> Tensor:
+        overlap = self.parallel.mesh.overlap
+        thread = overlap.thread
+
+        def note(module: nn.Module, _: Any, losses: Tensor) -> None:
+            if overlap.thread == thread:
+                self.added.append((module, losses))
+
         with ExitStack() as hooks:
             for module in self.step.auxiliary if self.step.terms.auxiliary else ():
-                note = module.register_forward_hook(lambda m, _, out: self.added.append((m, out)))
-                hooks.enter_context(note)
+                hooks.enter_context(module.register_forward_hook(note))
             out = call_model(self.model, self.tokens, self)
         if not self.customised:
             return out
@@ -96,6 +103,7 @@ class MicroBatch(ShardedContext):
 
     def layer(self, index: int, block: nn.Module, *inputs: Tensor) -> Tensor:
         h, step, number = inputs[0], self.step, self.number
+        step.layer_begins(index)
         if h.requires_grad and step.training:
             h = h.view_as(h)
             h.register_hook(lambda _: step.passed(index, number))
@@ -122,7 +130,7 @@ class MicroBatch(ShardedContext):
             loss = self.indexer_loss.add(core, self.chosen, shares)
             step.losses[step.names.index("indexer_loss")] += loss * self.parallel.sequence_axis.size
             core.attended = None
-        if step.max_logits is not None:
+        if step.max_logits is not None and core.max_logits:
             self._note_logits(step.max_logits[index], core)
 
     def routed(self, index: int, routing: Routing) -> None:
@@ -197,7 +205,7 @@ class MicroBatch(ShardedContext):
             total += loss.detach()
             if learns:
                 (weight * loss).backward()
-                self.parallel.mesh.weight_grads.take()()
+                self.parallel.mesh.weight_grads.run()
                 assert x.grad is not None
                 gradients.append(x.grad)
         if learns:
@@ -266,19 +274,6 @@ class MicroBatch(ShardedContext):
         if self.step.training and not out.requires_grad:  # Or ZeRO-3 would reduce no gradient.
             out = out.detach().requires_grad_().clone()
         for tensor, gradient in self.seeds:
-            out = _AlsoFrom.apply(out, tensor, gradient)
+            out = AlsoFrom.apply(out, tensor, gradient)
         self.seeds.clear()
         return out
-
-
-class _AlsoFrom(torch.autograd.Function):
-    """Gives `out` back. When backward passes through it, `other` receives `gradient`."""
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, other: Tensor, gradient: Tensor) -> Tensor:
-        ctx.save_for_backward(gradient)
-        return out.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad, ctx.saved_tensors[0], None

@@ -64,11 +64,14 @@ class Objective:
         micro_batch_size: int,
         terms: Terms,
         layer_finished: Callable[[int], None] = lambda layer: None,
+        layer_begins: Callable[[int], None] = lambda layer: None,
     ) -> None:
+        self.layer_begins = layer_begins
         self.model, self.parallel, self.layer_finished = uncompiled(model), parallel, layer_finished
         config, mesh, tokens = model.config, parallel.mesh, rows.tokens
         self.rows, self.terms, self.size = rows, terms, micro_batch_size
         self.count, self.training = len(tokens) // self.size, torch.is_grad_enabled()
+        self.last = self.count - 1  # The micro-batch whose backward comes last.
         depths = 1 + config.num_nextn_predict_layers * bool(terms.mtp_weight)
         self.depths = [rows.depth(k, parallel) for k in range(depths)]
         self.rotary = own_rotary(tokens[:, 1:], model, parallel)
@@ -93,18 +96,24 @@ class Objective:
         self.record = record_of(model)
         self.routings: dict[int, Tensor] = {}  # By micro-batch, if they are being recorded.
 
-    def hidden(self) -> Tensor:
-        """Room for what one micro-batch passes from stage to stage."""
-        return empty_hidden(self.depths[0].inputs[: self.size], self.model, self.parallel)
+    def hidden(self, count: int = 1) -> Tensor:
+        """Room for what `count` micro-batches pass from stage to stage."""
+        return empty_hidden(self.depths[0].inputs[: count * self.size], self.model, self.parallel)
 
     def __call__(self, stage: Stage, number: int, h: Tensor | None) -> Tensor:
         """The stage's hidden state or, from the last one, a scalar. Backward starts from it."""
         out = MicroBatch(self, stage, number, h).run()
         return out if out.requires_grad else out.detach().requires_grad_(self.training)  # Frozen.
 
+    def pair(self, stage: Stage, number: int, h: Tensor | None) -> Tensor:
+        """The same for micro-batches `number` and `number` + 1, which take turns."""
+        if number + 2 == self.count:
+            self.last = number
+        return self.parallel.mesh.overlap.pair(lambda n, x: self(stage, number + n, x), h)
+
     def passed(self, layer: int, number: int) -> None:
         """Backward has gone through this layer, for this micro-batch."""
-        if number == self.count - 1:
+        if number == self.last:
             self.layer_finished(layer)
         self.parallel.mesh.weight_grads.run()
 

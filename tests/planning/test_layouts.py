@@ -208,3 +208,13 @@ def test_impossible_requests_name_the_cause(capsys, tmp_path, flags, counts, mes
         flags = f"--batch-size 1 --seq-len 8 --expert-counts {path}"
     assert main(["layouts", *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--qk-clip 100", '--set index_topk=8 --set indexer_types=["full","full","shared","full"]'],
+)
+def test_layers_can_be_chosen_where_attention_takes_a_mask(capsys, flags):
+    assert main(f"layouts --json --layers 2 --seq-len 16 --backend torch {flags}".split()) == 0
+    names = {row["name"] for row in json.loads(capsys.readouterr().out)["linears"]}
+    assert "model.layers.2.self_attn.o_proj" in names and all(".2." in name for name in names)

@@ -12,7 +12,7 @@ from dsv3.config import Config
 from dsv3.errors import UsageError
 from dsv3.files import printable
 from dsv3.parallel.layout import Layout
-from dsv3.planning.gpus import GIB, GPUS, Gpu
+from dsv3.planning.gpus import BEST_MATMUL, GIB, GPUS, Gpu
 
 if TYPE_CHECKING:
     from dsv3.planning.dry_run import Job
@@ -30,7 +30,6 @@ FIGURES = {
     "bandwidth": ("--gpu-bandwidth", "GB/S", "the bandwidth of its own memory"),
     "link": ("--gpu-link", "GB/S", "the bandwidth in each direction between GPUs of one node"),
     "network": ("--gpu-network", "GB/S", "each GPU's bandwidth in each direction between nodes"),
-    "per_node": ("--gpus-per-node", "N", "GPUs in each node (default: 8)"),
 }
 
 
@@ -53,6 +52,11 @@ def add_job_flags(parser: ArgumentParser, counts: bool = True) -> None:
         parser.add_argument("--expert-counts", type=Path, metavar="FILE", help=about)
 
 
+def add_skew_flag(parser: ArgumentParser) -> None:
+    about = "uneven routing: one ep rank gets this many times its share of tokens (default: 1)"
+    parser.add_argument("--skew", type=flags.at_least(1, float), default=1, help=about)
+
+
 def add_gpu_flags(parser: ArgumentParser, figures: tuple[str, ...], default: str | None) -> None:
     add = parser.add_argument_group("GPU", "Your own figures replace those of --gpu.").add_argument
     about = (
@@ -63,9 +67,7 @@ def add_gpu_flags(parser: ArgumentParser, figures: tuple[str, ...], default: str
     add("--gpu", type=str.lower, choices=GPUS, default=default, help=about)
     for name in figures:
         flag, unit, about = FIGURES[name]
-        kind = (
-            flags.at_least(1) if unit == "N" else flags.at_least(0.001 * (name != "reserve"), float)
-        )
+        kind = flags.at_least(0.001 * (name != "reserve"), float)
         add(flag, dest=f"gpu_{name}", type=kind, metavar=unit, help=about)
 
 
@@ -76,11 +78,24 @@ def gpu_from(args: Namespace) -> Gpu | None:
             raise UsageError("--reserve needs --gpu or --gpu-memory.")
         return None
     gpu = replace(GPUS[args.gpu or "h100"], **own)
+    gpu = replace(gpu, per_node=args.gpus_per_node or gpu.per_node)
+    gpu = replace(gpu, peak=gpu.tflops / BEST_MATMUL) if "tflops" in own else gpu
+    if args.backend == "triton" and not gpu.triton:
+        raise UsageError(f"The triton backend doesn't run on the {gpu.name}. Use --backend torch.")
     if args.fp8 and not gpu.fp8:
         raise UsageError(f"The {gpu.name} has no FP8. Leave out --fp8, or name another --gpu.")
     if gpu.usable_bytes <= 0:
         raise UsageError(f"A reserve of {gpu.reserve:g} GiB leaves none of {gpu.memory:g} GiB.")
     return replace(gpu, name="your GPU") if own.keys() - {"reserve"} else gpu
+
+
+def lacks_triton(args: Namespace) -> bool:
+    return bool(getattr(args, "gpu", None)) and not GPUS[args.gpu].triton
+
+
+def backend_note(args: Namespace, job: "Job") -> list[str]:
+    note = f"The triton backend doesn't run on AMD's GPUs, so this is for {job.backend}."
+    return [note] * lacks_triton(args)
 
 
 def config_from(args: Namespace) -> Config:
@@ -91,7 +106,10 @@ def config_from(args: Namespace) -> Config:
 
 def job_from(args: Namespace, training: bool = True) -> "Job":
     config, layout = config_from(args), flags.layout_from(args)
-    layout = resolved(layout, args.world_size or layout.least_world_size, config)
+    ranks = args.world_size or layout.least_world_size
+    if hasattr(args, "gpu") and (gpu := gpu_from(args)):
+        layout = replace(layout, gpus_per_node=args.gpus_per_node or gpu.filled(ranks).per_node)
+    layout = resolved(layout, ranks, config)
     if training:
         batch = flags.batch_from(args, layout, config)
     else:  # No schedule runs, so a single sequence will do for a pipeline.
@@ -122,7 +140,8 @@ def make_job(args: Namespace, config: Config, layout: Layout, batch: flags.Batch
         )
     device = args.device or "cuda"
     dtype = getattr(torch, args.dtype or ("bfloat16" if device == "cuda" else "float32"))
-    job = Job(config, layout, *batch, device, dtype, args.backend, fp8=args.fp8)
+    backend = "torch" if args.backend == "auto" and lacks_triton(args) else args.backend
+    job = Job(config, layout, *batch, device, dtype, backend, fp8=args.fp8)
     names = "optimizer", "qk_clip", "indexer_weight", "indexer_warmup"
     return replace(job, lora=flags.lora_from(args), **{name: getattr(args, name) for name in names})
 
@@ -163,7 +182,8 @@ def layout_flags(layout: Layout) -> list[str]:
     for name in (field.name for field in fields(Layout)):
         if (value := getattr(layout, name)) != getattr(usual, name):
             text = ",".join(map(str, value)) if name == "split" else str(value)
-            words += [f"--{name}"] if value is True else [f"--{name}", text]
+            flag = f"--{name.replace('_', '-')}"
+            words += [flag] if value is True else [flag, text]
     return words
 
 
