@@ -44,16 +44,17 @@ class _Watched:
 
 
 def _call(recorder: "Recorder", module: str, op: str, function: Callable, *args: Any) -> Tensor:
-    out, rows = function(*args), recorder.report.attention
+    out, site = function(*args), recorder.sites.current()
     given = SIGNATURES[op].bind(*args).arguments
     inputs = {role: x for role, x in given.items() if isinstance(x, Tensor)}
-    row: Row = {"name": module, "op": op, "pass": "forward"} | recorder.labels
-    again = {"recomputed": True} if recorder.sites.current().phase == "recompute" else {}
+    row: Row = {"name": module, "op": op, "pass": "forward"} | recorder.labels_at(site)
+    again = {"recomputed": True} if site.phase == "recompute" else {}
     operands = {role: _operand(x) for role, x in (inputs | {"output": out}).items()}
-    rows.append(row | {"operands": operands} | again)
+    recorder.in_use.attention.append(row | {"operands": operands} | again)
     if out.requires_grad:
         grads: Row = {}
-        out.register_hook(lambda _: rows.append(row | {"pass": "backward", "operands": grads}))
+        back = row | {"pass": "backward", "operands": grads}
+        out.register_hook(lambda _: recorder.in_use.attention.append(back))
         for role, x in ({"output": out} | inputs).items():
             if x.requires_grad:
                 x.register_hook(partial(_note, grads, f"grad_{role}"))

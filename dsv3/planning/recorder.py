@@ -80,6 +80,15 @@ class Recorder(Watcher):
         if isinstance(module, nn.Linear) and args:
             self.sites.stack[-1].notes["input"] = _operand(local(args[0]))
 
+    @property
+    def in_use(self) -> Report:
+        return Report() if self.paused else self.report
+
+    def labels_at(self, site: Site) -> dict[str, Any]:
+        if not overlaps(self.layout) or site.call.micro_batch is None:
+            return self.labels
+        return self.labels | {"micro_batch": site.call.micro_batch - self.first_micro_batch}
+
     def saw(self, op: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> None:
         if op.is_view:
             return
@@ -87,9 +96,7 @@ class Recorder(Watcher):
         for tensor in tensors_in(*args) if self.in_flight else ():
             if waited := self.in_flight.pop(tensor.untyped_storage(), None):
                 waited[0]["overlapped_flops"] = self.flops - waited[1]
-        labels, report = self.labels, Report() if self.paused else self.report
-        if overlaps(self.layout) and site.call.micro_batch is not None:
-            labels = labels | {"micro_batch": site.call.micro_batch - self.first_micro_batch}
+        labels, report = self.labels_at(site), self.in_use
         if name in COPIES and (weight := self.weights.find(args[0])):
             self.weights.alias(tensors_in(result)[0], weight)
         attention = attention_flops(op, args, kwargs)
