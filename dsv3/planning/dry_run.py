@@ -204,7 +204,7 @@ class DryRun(Trainer):
                 self._pass_through(run, max(run.count + each * left, 0), each)
         self.announce("finish", None)
 
-    def _step_optimizer(self, wait: bool = True) -> None:
+    def _step_optimizer(self) -> None:
         """All else that an optimizer does is done in place, and without other ranks."""
         if self.orthogonalize:
             self.run_muon()

@@ -78,8 +78,9 @@ def train(
             group["lr"] = recipe.lr_at(step)
         start = sequences + (step - 1 - done) * recipe.batch_size + trainer.data_rank * share
         losses = _forward_backward(trainer, data, start, share, recipe.seed)
+        trainer.wait_for_weights = step == recipe.steps
         try:
-            stats = trainer.step(wait=step == recipe.steps)
+            stats = trainer.step()
         except NotFiniteError as error:
             raise NotFiniteError(f"Step {step}: {error}") from None
         metrics = {"step": step, **{name: loss.item() for name, loss in losses.items()}}
@@ -116,7 +117,8 @@ def _forward_backward(
     trainer: Trainer, data: Sequences, start: int, count: int, seed: int | None
 ) -> dict[str, torch.Tensor]:
     rows = start, count, seed
-    return trainer.forward_backward(*data.batch(*rows), position_ids=data.positions(*rows))
+    packed: Any = {} if (found := data.positions(*rows)) is None else {"position_ids": found}
+    return trainer.forward_backward(*data.batch(*rows), **packed)
 
 
 def held_out_loss(trainer: Trainer, recipe: Recipe, data: Sequences) -> float:

@@ -90,6 +90,7 @@ class Trainer:
         dtype = dtype or compute_dtype(model)
         self._optim = build_optimizer(model, self._parallel, optimizer, dtype, lr, weight_decay)
         self._masters = self._optim.masters
+        self.wait_for_weights = True
         self._passes: list[Objective] = []
         self._pipeline: tuple[object, Pipeline] | None = None
         self._range: Callable[[str], AbstractContextManager] = nullcontext  # A profiler sets it.
@@ -212,22 +213,22 @@ class Trainer:
             return log_probs(self.model, rows, self.micro_batch_size)
 
     @torch.no_grad()
-    def step(self, *, wait: bool = True) -> dict[str, Any]:
+    def step(self) -> dict[str, Any]:
         """Clip, then update the weights and the routing bias.
 
         Returns `grad_norm` (before clipping), `lr`, and `expert_load`: how many tokens chose each
         expert, int64 [layers with experts, E]. With `qk_clip` it also returns `max_logits`: each
         head's largest attention logit in the step, float32 [layers, H].
 
-        With `wait=False`, ZeRO-1's new weights are still travelling when it returns, and hide
-        behind the next `forward_backward`. Until then, only the Trainer's methods may read them.
+        If `wait_for_weights` is set to False, ZeRO-1's new weights still travel when it returns,
+        and hide behind the next `forward_backward`. Until then, only the Trainer may read them.
         """
         if not (self._passes and self._masters.pending):
             raise UsageError("There are no gradients to step on: call forward_backward first.")
         with self._range("update"):
-            return self._update(wait)
+            return self._update()
 
-    def _update(self, wait: bool) -> dict[str, Any]:
+    def _update(self) -> dict[str, Any]:
         predicted = any(len(run.depths) > 1 for run in self._passes)
         indexed = any(run.terms.indexer_weight for run in self._passes)
         for master in resting(self.model, self._masters.all, predicted, indexed):
@@ -244,7 +245,7 @@ class Trainer:
         self._copies.drop()
         trained = {id(m.parameter) for m, _ in self._optim.held() if m.values.grad is not None}
         stats = {} if (largest := self._max_logits()) is None else {"max_logits": largest}
-        self._step_optimizer(wait)
+        self._step_optimizer()
         self._masters.clear()
         load = torch.stack([run.load for run in self._passes]).sum(0)
         self._passes.clear()
@@ -305,8 +306,8 @@ class Trainer:
             for unit in range(-(-run.count // each)):
                 run_stage(self._parallel.stages[0], unit, None).backward()
 
-    def _step_optimizer(self, wait: bool = True) -> None:
-        self._optim.step(self._clip_heads, wait)
+    def _step_optimizer(self) -> None:
+        self._optim.step(self._clip_heads, self.wait_for_weights)
 
     def _clip_heads(self) -> None:
         if self.qk_clip and (largest := self._max_logits()) is not None:

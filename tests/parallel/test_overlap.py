@@ -137,9 +137,10 @@ def weights_that_travel_into_the_next_step_give_the_same_bits():
     for wait in True, False:
         model = awkward_model("torch", Layout(ep=2, zero=1), **SMALL)
         trainer = Trainer(model, dtype=torch.bfloat16, fp8=True, lr=0.01)
+        trainer.wait_for_weights = wait
         for _ in range(3):
             gradients(trainer)
-            trainer.step(wait=wait)
+            trainer.step()
         found.append([trainer.evaluate(TOKENS)["loss"], *gradients(trainer)])
     torch.testing.assert_close(*found, atol=0, rtol=0)
 
