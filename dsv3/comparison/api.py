@@ -87,6 +87,12 @@ def _with_model(
     ours = _finite(trace(reference, reference, tokens, upstream))
     inherited = _errors(trace(other, reference, tokens, upstream), ours)
     theirs = trace(other, reference, tokens, upstream, fed=ours)
+    # A gradient that the other never makes is a zero, and no reason to skip the check.
+    learning = as_ours({n: p for n, p in other.named_parameters() if p.requires_grad}, reference)
+    for name in ours.keys() - theirs.keys():
+        ran = ".grad_" in name and name.replace(".grad_", ".") in theirs
+        if ran or (name.endswith(".grad") and name.removesuffix(".grad") in learning):
+            theirs[name] = torch.zeros_like(ours[name])
     inherited = dict.fromkeys(theirs, torch.nan) | inherited
     return ours, theirs, inherited, {name: ours[name] for name in ours if name in theirs}
 

@@ -92,6 +92,8 @@ class Judge:
         factor = float(a @ b / (b @ b))
         if not a.isfinite().all():
             words = [f"{check.tensor} holds NaN or inf, in {where}."]
+        elif not a.any():
+            words = [f"{check.tensor} is absent or all zero."]
         elif (a - factor * b).norm() < (a - b).norm() / MARGIN:
             words.append(f"It is {factor:.4g} times the reference's.")
         for name, own in self.reference.state_dict().items():

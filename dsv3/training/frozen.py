@@ -2,6 +2,7 @@
 
 import warnings
 
+from dsv3.backends.own import overridden
 from dsv3.checkpoint.hf.names import prediction_layers
 from dsv3.errors import UsageError
 from dsv3.lora.attach import lora_of
@@ -55,6 +56,18 @@ def warn_if_unfrozen(model: DeepseekV3, masters: list[Master]) -> None:
             "weight. To train it, make a new Trainer.",
             stacklevel=3,
         )
+
+
+def warn_if_backward_is_missing(model: DeepseekV3, masters: list[Master]) -> None:
+    """A user's bare kernel cuts the graph, and the rest of the model would train as if nothing."""
+    if own := overridden(model.backend.on(masters[0].values.device)):
+        layers = (m for m in masters if ".layers." in m.name and "lora_A" not in m.name)
+        if idle := [m.name for m in layers if m.values.numel() and not m.gradient.any()]:
+            warnings.warn(
+                f"The gradient of {idle[0]} is all zero. If your {' or '.join(own)} has no "
+                "backward, put it in a torch.autograd.Function or a torch.library.custom_op.",
+                stacklevel=5,
+            )
 
 
 def warn_if_routers_cannot_learn(model: DeepseekV3) -> None:

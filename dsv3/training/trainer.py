@@ -29,6 +29,7 @@ from dsv3.training.frozen import (
     freeze_all_but_indexers,
     resting,
     thaw_after_warmup,
+    warn_if_backward_is_missing,
     warn_if_routers_cannot_learn,
     warn_if_unfrozen,
 )
@@ -241,6 +242,8 @@ class Trainer:
             message = self._what_is_not_finite()
             self._passes.clear()
             raise NotFiniteError(f"{message} The weights were not updated.")
+        if not (self._optim.steps or norm.is_meta) and (learning := self._masters.learning):
+            warn_if_backward_is_missing(self.model, learning)
         clip_gradients(self._masters, size, self.clip)
         self._copies.drop()
         trained = {id(m.parameter) for m, _ in self._optim.held() if m.values.grad is not None}

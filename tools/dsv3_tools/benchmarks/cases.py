@@ -133,7 +133,7 @@ def _declining(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def differentiable(out: Tensor) -> Tensor:
     if not out.requires_grad:
-        raise Declined("its result has no gradient, so only forward is timed")
+        raise Declined("it has no gradient for these inputs, so this case is not timed")
     return out
 
 
