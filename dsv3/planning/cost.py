@@ -80,7 +80,8 @@ class Cost:
                 layers = stage._replace(first=False, last=False)
                 by_rank[stage.rank] += REDONE * self._sum("forward", layers, layer)
             if job.layout.zero == 3:
-                by_rank[stage.rank][BUSY] += self._zero(job, stage, 2 * job.dtype.itemsize + 4, 2)
+                seconds = self._zero(job, stage, 2 * job.dtype.itemsize + 4, 2)
+                by_rank[stage.rank][BUSY] += seconds / job.together
             fill.append(ahead)  # Before the rank's first micro-batch arrives.
             ahead += elapsed(forward) * job.together
         work = (max(least(times), elapsed(times)) for times in by_rank)
@@ -158,8 +159,10 @@ class Cost:
     def _around(self, job: Job, stages: list[Stage], part: str, stage: Stage, own: Times) -> Times:
         """What the profile lacks: ZeRO-3's traffic, and a send that the rank waits for."""
         layout, times, size = job.layout, no_time(), job.dtype.itemsize
-        if layout.zero == 3:  # Gathered twice, and reduced in float32, for each micro-batch.
-            seconds = job.together * self._zero(job, stage, size + 4 * (part != "forward"), 1)
+        if (
+            layout.zero == 3
+        ):  # Gathered twice, and reduced in float32, for each micro-batch or pair.
+            seconds = self._zero(job, stage, size + 4 * (part != "forward"), 1)
             times += self._behind(seconds, stage, own)
         target = stage.number + (1 if part == "forward" else -1)
         if layout.stages == layout.pp and 0 <= target < len(stages):

@@ -18,6 +18,7 @@ from dsv3.stages import Stage
 from dsv3.training.objective import Objective
 
 OVERLAPPED_LAYERS = 3  # In a trace of two micro-batches. The middle one stands for any more.
+ROUGHLY = 0.97  # A profile's layers can add up to a little more than the real ones hold.
 
 
 class Shard(NamedTuple):
@@ -109,7 +110,9 @@ class Profile:
         return sum(static_bytes(job, n, frozen, len(ranks)) for n, frozen, ranks in shards)
 
     def rough_peak(self, job: Job, own: list[Stage]) -> float:
-        """Near enough to `memory.estimate` to say what is not worth asking it about."""
+        """A little below `memory.estimate`, to say what is not worth asking it about."""
+        if job.together == 1:  # DualPipeV's pairs would be lined up too coarsely here.
+            job = job.under(overlap=False)
         each, halves = self.spans, ("inputs", "weights")
         split = {half: (half,) for half in halves}
         kinds = {"backward": halves} | (split if defers_weights(job.layout) else {"inputs": halves})
@@ -127,7 +130,7 @@ class Profile:
         short = job if job.layout.schedule == "gpipe" else replace(job, batch_size=most)
         short = job if job.batch_size < most else short
         held = replay(short, own, lambda part, s, _: spans[part, s], self.hidden * job.together)
-        return self.rough_static(job, own) + held.peak
+        return self.rough_static(job, own) + ROUGHLY * held.peak
 
 
 class _Paired(DryRun):

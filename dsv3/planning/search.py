@@ -180,7 +180,8 @@ class Search:
         each = 2 if job.lora or job.indexer_warmup else 2 * job.dtype.itemsize + 4
         near = job.layout.gpus_per_node or job.world_size
         sizes = (traffic("all_gather", n * each, ranks, near) for n, ranks in self._shares(job))
-        return job.micro_batches * float(FITTED.transfer(np.add(*sizes), self.gpu).max())
+        seconds = float(FITTED.transfer(np.add(*sizes), self.gpu).max())
+        return job.micro_batches / job.together * seconds
 
 
 def remedies(

@@ -26,7 +26,7 @@ class Efficiency(NamedTuple):
 
     kernel: float = 0.7  # Of the best FLOP/s and bandwidth, what the kernels of a real step get.
     link: float = 0.8  # Of a link's bandwidth, what a collective gets.
-    launch: float = 10e-6  # The host's seconds for one of torch's operations.
+    launch: float = 12e-6  # The host's seconds for one of torch's operations.
 
     def transfer(self, sizes: np.ndarray, gpu: Gpu) -> np.ndarray:
         """The seconds for bytes in the node and between nodes."""
@@ -35,7 +35,7 @@ class Efficiency(NamedTuple):
 
 FITTED = Efficiency()
 # The error in those runs' speed, each estimated with constants that were fitted to the others.
-ERROR = {"published_runs": 14, "median": 0.16, "worst": 0.85}
+ERROR = {"published_runs": 14, "median": 0.16, "worst": 0.93}
 
 
 class Kernel(NamedTuple):

@@ -12,7 +12,7 @@ from dsv3.planning import routing, schedules, search, streams
 from dsv3.planning.dry_run import Job
 from dsv3.planning.flops import flops_per_token
 from dsv3.planning.gpus import GPUS
-from dsv3.planning.memory import meta_model, observe
+from dsv3.planning.memory import estimate, meta_model, observe
 from dsv3.planning.meter import Meter, padded_flops, traffic
 from dsv3.planning.products import Product
 from dsv3.planning.streams import Efficiency, Kernel, Start, Wait
@@ -149,6 +149,14 @@ def test_v3_needs_the_flops_that_megatron_counts():
     job = Job(config, Layout(), 1, 1, 4096)
     # Megatron-Bridge's table has 338 TFLOP/s beside 1,297 tokens/s.
     assert flops_per_token(meta_model(config), job) == pytest.approx(338e12 / 1297, rel=0.01)
+
+
+@pytest.mark.sweep
+def test_the_rough_peak_rules_out_no_stage_of_the_published_layout():
+    job, stages, profile = published_runs.traced(published_runs.RUNS[-1], False)
+    for row in estimate(job, stages, detail=False):
+        rough = profile.rough_peak(job, [s for s in stages if s.rank == row["stage"]])
+        assert 0.85 < rough / row["peak_bytes"] <= 1
 
 
 def test_published_runs_are_met_within_a_fifth_at_the_median():
