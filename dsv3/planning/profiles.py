@@ -18,7 +18,8 @@ from dsv3.stages import Stage
 from dsv3.training.objective import Objective
 
 OVERLAPPED_LAYERS = 3  # In a trace of two micro-batches. The middle one stands for any more.
-ROUGHLY = 0.97  # A profile's layers can add up to a little more than the real ones hold.
+# A profile's layers can add up to a little more than the real ones hold, and the head's to more.
+ROUGHLY, ROUGHLY_WITH_HEAD = 0.97, 0.9
 
 
 class Shard(NamedTuple):
@@ -130,7 +131,8 @@ class Profile:
         short = job if job.layout.schedule == "gpipe" else replace(job, batch_size=most)
         short = job if job.batch_size < most else short
         held = replay(short, own, lambda part, s, _: spans[part, s], self.hidden * job.together)
-        return self.rough_static(job, own) + ROUGHLY * held.peak
+        share = ROUGHLY_WITH_HEAD if own[-1].last and defers_weights(job.layout) else ROUGHLY
+        return self.rough_static(job, own) + share * held.peak
 
 
 class _Paired(DryRun):

@@ -53,7 +53,9 @@ def skewed_counts(config: Config, ep: int, tokens: int, skew: float) -> tuple[in
     return (*_spread(hot, held), *_spread(tokens * chosen - hot, experts - held))
 
 
-def choices(config: Config, tokens: int, counts: Sequence[int] | None, parts: int) -> Tensor:
+def choices(
+    config: Config, tokens: int, counts: Sequence[int] | None, parts: int, nodes: int = 1
+) -> Tensor:
     """A micro-batch's experts, int64 [T, K], dealt out so that its `parts` are alike."""
     chosen, sets = config.num_experts_per_tok, 1
     if counts is None:
@@ -65,7 +67,7 @@ def choices(config: Config, tokens: int, counts: Sequence[int] | None, parts: in
     pairs = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
     # Filled column by column, an expert meets no token twice.
     ids = pairs.view(sets, chosen, -1).mT.flatten(0, 1)
-    if sets > 1:  # A set's groups are spread out, as real choices are, and so reach more nodes.
+    if sets > 1 and nodes > 1:  # As real choices do, a set's groups reach many of the nodes.
         size = config.n_routed_experts // config.n_group
         group, each = ids // size, config.topk_group
         ids = (group % each * sets + group // each) * size + ids % size
@@ -79,7 +81,7 @@ class Routes:
         self, config: Config, layout: Layout, rank: int, tokens: int, counts: Sequence[int] | None
     ) -> None:
         parts, swapping = layout.cp * layout.tp, layout.ep * layout.expert_tp
-        ids = choices(config, tokens, counts, parts)
+        ids = choices(config, tokens, counts, parts, swapping // ranks_together(layout))
         shares = [ids[tokens * n // parts : tokens * (n + 1) // parts] for n in range(parts)]
         first = rank % parts - rank % layout.tp
         whole = torch.cat(shares[first : first + layout.tp])

@@ -73,7 +73,7 @@ def test_traffic_leaves_the_node_only_where_the_ranks_do():
 
 
 def test_even_routing_reaches_as_many_nodes_as_the_groups_allow():
-    nodes = routing.choices(V3, 64, None, 1) // 128
+    nodes = routing.choices(V3, 64, None, 1, nodes=2) // 128
     assert (nodes.amin(1) != nodes.amax(1)).all()
 
 
