@@ -18,8 +18,7 @@ from dsv3.stages import Stage
 from dsv3.training.objective import Objective
 
 OVERLAPPED_LAYERS = 3  # In a trace of two micro-batches. The middle one stands for any more.
-# A profile's layers can add up to a little more than the real ones hold, and the head's to more.
-ROUGHLY, ROUGHLY_WITH_HEAD = 0.97, 0.9
+ROUGHLY = 0.97  # A profile's layers can add up to a little more than the real ones hold.
 
 
 class Shard(NamedTuple):
@@ -108,7 +107,11 @@ class Profile:
 
     def rough_static(self, job: Job, own: list[Stage]) -> float:
         shards = self.shards(job, own)
-        return sum(static_bytes(job, n, frozen, len(ranks)) for n, frozen, ranks in shards)
+        total = sum(static_bytes(job, n, frozen, len(ranks)) for n, frozen, ranks in shards)
+        if job.fp8 and not job.lora and job.layout.zero != 3:  # The two ends have no FP8 copies.
+            ends = (i for stage in own for i in self.layers(stage) if i in (-1, self.tail))
+            total -= 2 * sum(self.trained[i, "dense"] for i in ends)
+        return total
 
     def rough_peak(self, job: Job, own: list[Stage]) -> float:
         """A little below `memory.estimate`, to say what is not worth asking it about."""
@@ -131,8 +134,7 @@ class Profile:
         short = job if job.layout.schedule == "gpipe" else replace(job, batch_size=most)
         short = job if job.batch_size < most else short
         held = replay(short, own, lambda part, s, _: spans[part, s], self.hidden * job.together)
-        share = ROUGHLY_WITH_HEAD if own[-1].last and defers_weights(job.layout) else ROUGHLY
-        return self.rough_static(job, own) + share * held.peak
+        return self.rough_static(job, own) + ROUGHLY * held.peak
 
 
 class _Paired(DryRun):
