@@ -162,7 +162,7 @@ class BucketedMasters(Masters):
     def collecting(self, accumulate: bool = False) -> Iterator[None]:
         weight_grads = self.parallel.mesh.weight_grads
         self.clear()
-        weight_grads.take()  # What an interrupted pass left there.
+        weight_grads.clear()
         for (unit, _), bucket in self.buckets.items():
             if not unit.isdigit():
                 bucket.wait()

@@ -4,9 +4,11 @@ Each runs the ordinary forward or backward pass on a thread of its own, but only
 They switch at fixed places, so every rank issues its collectives in the same order.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import cache
 from threading import Semaphore
 from typing import Any
 
@@ -16,6 +18,12 @@ from torch import Tensor
 from dsv3.torch_private import after_backward, with_thread_state
 
 Task = Callable[[], Any]
+
+
+@cache
+def _worker(process: int) -> ThreadPoolExecutor:
+    """One thread for good: torch keeps cuDNN's plans for each thread, and never frees them."""
+    return ThreadPoolExecutor(1)
 
 
 class Overlap:
@@ -31,15 +39,15 @@ class Overlap:
         seed = int(torch.randint(2**62, (), device="cpu"))
         self._random = torch.cuda if cuda else torch
         self._other_state = torch.Generator(device if cuda else "cpu").manual_seed(seed).get_state()
-        with ThreadPoolExecutor(1) as self._pool, torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False):
             yield
-        del self._pool, self._random
+        del self._random
 
     def together(self, own: Task, other: Task, other_first: bool = False) -> tuple[Any, Any]:
         """Both results. If one task raises, the other ends at its next switch."""
         self._turns, self._error, self.running = [Semaphore(0), Semaphore(0)], None, True
         self._own_done = False
-        second = self._pool.submit(self._second, with_thread_state(other, self._device))
+        second = _worker(os.getpid()).submit(self._second, with_thread_state(other, self._device))
         try:
             if other_first:
                 self.switch()

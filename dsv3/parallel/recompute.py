@@ -44,7 +44,11 @@ def recompute_steps(model: DeepseekV3, compiled: bool) -> None:
 
 def _redone(step: Callable[..., Any], *args: Any) -> Any:
     random = isinstance(step, nn.Module) and may_be_random(step)
-    return checkpoint(step, *args, use_reentrant=False, preserve_rng_state=random)
+    options = {"use_reentrant": False, "preserve_rng_state": random}
+    if isinstance(step, nn.Module) and not args[0].requires_grad:
+        # Its last saved tensor may come between a collective's start and its wait.
+        options["early_stop"] = False
+    return checkpoint(step, *args, **options)
 
 
 def may_be_random(module: nn.Module) -> bool:

@@ -43,6 +43,11 @@ class WeightGradStore:
         if not self.held:
             _drain(self.jobs)
 
+    def clear(self) -> None:
+        """Drop what an interrupted pass has left."""
+        self.jobs.clear()
+        self.take()
+
     def take(self) -> Callable[[], None]:
         """Empty the store into one job."""
         jobs, self.jobs = self.jobs, deque()

@@ -117,8 +117,8 @@ class Recorder(Watcher):
                 labels = self.labels
             row = {"op": collective.op, "module": module, "pass": phase}
             report.collectives.append(row := row | self._collective(collective) | labels)
-            # FSDP's block a stream of their own.
-            if not collective.blocking or called_by_fsdp():
+            # FSDP's gathers block a stream of their own.
+            if not collective.blocking or (collective.op == "all_gather" and called_by_fsdp()):
                 self.in_flight[collective.output.untyped_storage()] = row, self.flops
 
     def _collective(self, collective: Collective) -> dict[str, Any]:

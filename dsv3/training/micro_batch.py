@@ -25,6 +25,7 @@ from dsv3.parallel.forward import (
 )
 from dsv3.parallel.routing_record import stacked
 from dsv3.parallel.tensor.vocabulary import cross_entropy
+from dsv3.parallel.transfers import Wait
 from dsv3.stages import RunStage, Stage
 from dsv3.training.indexer_loss import IndexerLoss
 from dsv3.training.rows import Depth
@@ -201,6 +202,7 @@ class MicroBatch(ShardedContext):
         learns = step.training and not step.terms.indexer_warmup
         for x, targets, own_factors in self._chunks(h, factors):
             losses = self._token_losses(x.requires_grad_(learns), targets)
+            self.parallel.mesh.transfers.advance(Wait.LONG)  # The other micro-batch's, if any.
             loss = (losses * own_factors).sum() / count
             total += loss.detach()
             if learns:

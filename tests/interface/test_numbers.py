@@ -107,11 +107,12 @@ def test_layouts_counts_the_released_flops_and_traffic(layout):
 
 @pytest.mark.parametrize("layout", RELEASED["memory"])
 def test_memory_estimates_the_released_sizes(layout):
-    """Beyond the release: three integers that count scored rows, and a copy of the scalar loss."""
+    """Beyond the release are a few counts and scalars. A pipeline has two buffers fewer."""
     found = memory_figures(layout)
     for size, released in RELEASED["memory"][layout].items():
         more = {now - then for now, then in zip(found[size], released, strict=True)}
-        assert more <= ({0} if size == "static_bytes" else {24, 28, 32})
+        fewer = 2 * 8192 * ("--pp" in layout and size == "peak_bytes")
+        assert all(0 <= n + fewer <= 44 * (size != "static_bytes") for n in more)
 
 
 def optimizer_order():

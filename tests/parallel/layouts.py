@@ -1,6 +1,7 @@
 """Running layouts against one eager rank, many in one launch."""
 
 import torch
+from torch._C._distributed_c10d import _get_work_registry_size
 
 from dsv3 import Config, DeepseekV3, Layout, Trainer, parallelize
 from dsv3.verification.compare import compare
@@ -74,5 +75,6 @@ def check_layouts(cases, steps):
         trainer, batch, fields = trainer_for(case)
         checks = compare(trainer, reference_for(steps, batch, fields, trainer.fp8))
         failed = [f"{c.kind} {c.name} {c.error:.1e} {c.fault}" for c in checks if not c.ok]
+        failed += ["a collective was never waited for"] * bool(_get_work_registry_size())
         results.append([failed, max(c.error for c in checks if c.kind == "gradient")])
     return results

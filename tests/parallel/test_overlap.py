@@ -9,10 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch._C._distributed_c10d import _get_work_registry_size
 
 from dsv3 import Config, DeepseekV3, Layout, Trainer, parallelize
 from dsv3.errors import UsageError
 from dsv3.parallel.build import build
+from dsv3.parallel.weight_grad_store import WeightGradStore
 from tests.parallel.layouts import AWKWARD, awkward_model, check_layouts
 from tests.ranks import on_ranks
 
@@ -145,6 +147,19 @@ def weights_that_travel_into_the_next_step_give_the_same_bits():
     torch.testing.assert_close(*found, atol=0, rtol=0)
 
 
+def recomputation_waits_for_all_that_it_starts_on_one_lasting_thread():
+    def shared_only(model):
+        for name, p in model.named_parameters():
+            p.requires_grad_(".shared_experts." in name)
+
+    trainer, threads = trainer_with(shared_only, cp=2, ep=4, overlap=True, recompute="full"), set()
+    trainer.model.lm_head.register_forward_hook(lambda *_: threads.add(threading.get_native_id()))
+    for _ in range(2):
+        trainer.forward_backward(TOKENS)
+        assert not (trainer.model.parallel.mesh.transfers.moving or _get_work_registry_size())
+    assert len(threads) == 2
+
+
 def torchruns_nodes_are_the_default():
     for local, wanted in ("4", None), ("2", 2), ("3" if dist.get_rank() < 3 else "1", 1):
         with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=local):
@@ -153,6 +168,7 @@ def torchruns_nodes_are_the_default():
 
 
 def run_checks():
+    recomputation_waits_for_all_that_it_starts_on_one_lasting_thread()
     each_micro_batch_replays_its_own_routing_even_if_a_node_gets_no_token()
     recomputation_repeats_each_micro_batchs_dropout()
     an_error_in_either_micro_batch_ends_both_and_the_next_step_runs()
@@ -164,6 +180,16 @@ def run_checks():
 @pytest.mark.sweep
 def test_what_the_two_micro_batches_share_is_kept_apart():
     assert on_ranks(4, run_checks) == ["done"] * 4
+
+
+def test_an_interrupted_steps_weight_gradients_never_run():
+    store, ran = WeightGradStore(), []
+    store.add(lambda: ran.append("postponed"))
+    store.take()
+    store.add(lambda: ran.append("waiting"))
+    store.clear()
+    store.taken(), store.run()
+    assert not ran
 
 
 def test_overlap_asks_for_pairs_of_micro_batches():

@@ -57,7 +57,7 @@ def run(args: Namespace) -> int:
     like, finder = candidates[0], search.Search(config, gpu.filled(ranks), args.skew)
     flags.warn_of_length(like.seq_len, config)
     found: list[Found] = []  # Two at least, so that the best can be compared with another.
-    with _progress(len(candidates)) as show, _long_lived():
+    with _progress(len(candidates)) as show, _long_lived(), jobs.without_data(like.backend):
         fastest = finder.fastest(candidates, lambda job: show(len(found), job))
         found.extend(islice(fastest, max(args.top, 2)))
     if not found:
