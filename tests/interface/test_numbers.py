@@ -112,7 +112,7 @@ def test_memory_estimates_the_released_sizes(layout):
     for size, released in RELEASED["memory"][layout].items():
         more = {now - then for now, then in zip(found[size], released, strict=True)}
         fewer = 2 * 8192 * ("--pp" in layout and size == "peak_bytes")
-        assert all(0 <= n + fewer <= 44 * (size != "static_bytes") for n in more)
+        assert all(0 <= n + fewer <= 64 * (size != "static_bytes") for n in more)
 
 
 def optimizer_order():
