@@ -62,6 +62,12 @@ def drops_the_tail_of_k(x, w, offsets):
     return mm(x[:, :whole], w[..., :whole], offsets)
 
 
+@gemm("136 columns of x")
+def drops_half_a_step_of_k(x, w, offsets):
+    k = x.shape[1] - 8 * (x.shape[1] > 64 and x.shape[1] % 16 == 8)
+    return mm(x[:, :k], w[..., :k], offsets)
+
+
 @gemm("edge.* 257 columns of the output")
 def stops_at_column_256(x, w, offsets):
     return mm(x, w, offsets).where(torch.arange(w.shape[1]) < 256, 0)
@@ -139,10 +145,16 @@ def overwrites_the_gradient(x, w, offsets):
     return with_gradient(mm(x, w, offsets), lambda g: (g.clone(), g.data[:1, :1].zero_())[0])
 
 
-@gemm("not deterministic", "float32")
+@gemm("not deterministic.*--allow-nondeterminism", "float32")
 def sums_in_a_random_order(x, w, offsets):
     order = torch.randperm(x.shape[1])
     return mm(x[:, order], w[..., order], offsets)
+
+
+@gemm("not deterministic.*race")
+def loses_a_row_in_every_other_call(x, w, offsets):
+    calls = vars(x)["calls"] = vars(x).get("calls", 0) + 1
+    return mm(x, w, offsets).where(torch.arange(len(x))[:, None] >= calls % 2, 0)
 
 
 @gemm("Calls share state")
@@ -289,6 +301,16 @@ plant("sparse_attention", "no maximum", "subtract each row's", sparse_with(atten
 @fault("attention", "gradient of k_rope is wrong.*several heads")
 def averages_over_heads(q, k, k_rope, v, **options):
     return twins.attention(q, k, with_gradient(k_rope, lambda g: g / q.shape[2]), v, **options)
+
+
+@fault("attention", "gradient of k_rope is wrong.*several heads")
+def sums_over_8_heads(q, k, k_rope, v, **options):
+    pieces = zip(*(x.split(8, 2) for x in (q, k, v)), strict=True)
+    outputs = [
+        twins.attention(q, k, k_rope.detach() if i else k_rope, v, **options)
+        for i, (q, k, v) in enumerate(pieces)
+    ]
+    return torch.cat(outputs, 2)
 
 
 @fault("attention", "first one's first_keys")

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import dsv3_kernels
 from dsv3_kernels import twins
 from dsv3_tools.__main__ import main
+from tests.conformance import faulty
 from tests.ranks import environment
 
 
@@ -106,6 +107,42 @@ def test_declined_cases_are_listed_and_checking_nothing_does_not_pass(conform, m
     assert status == wanted and not causes(cases) and "too many rows" in conform.said
     assert ("Nothing was checked" in conform.said) == bool(wanted)
     assert any(case["status"] == "declined" and "too many" in case["detail"] for case in cases)
+
+
+def test_a_kernel_of_fixed_widths_is_checked_at_them_and_told_so(conform):
+    def fixed(x, w, offsets):
+        if w.shape[1] % 64 or w.shape[2] % 64 or len(w) > 100:
+            raise NotImplementedError("too many experts" if len(w) > 100 else "other widths")
+        return twins.grouped_mm(x, w, offsets)
+
+    status, cases = conform(fixed, "--dtype=float32")
+    declined = [case["name"] for case in cases if case["status"] == "declined"]
+    assert status == 0 and declined == ["160 experts (float32)", "600 experts (float32)"]
+    assert "models' widths" in cases[0]["detail"] and "other widths" in cases[0]["detail"]
+    assert "ok*" in conform.said and "Most cases" not in conform.said
+
+
+def test_the_summary_says_when_most_cases_were_declined(conform):
+    def one_expert(x, w, offsets):
+        if len(w) > 1:
+            raise NotImplementedError
+        return twins.grouped_mm(x, w, offsets)
+
+    assert conform(one_expert, "--dtype=float32")[0] == 0
+    assert "Most cases were declined" in conform.said
+
+
+def test_results_may_differ_between_calls_only_with_the_flag(conform):
+    status, cases = conform(faulty.sums_in_a_random_order, "--dtype=float32")
+    assert status == 1 and all("--allow-nondeterminism" in cause for cause in causes(cases))
+    status, _ = conform(faulty.sums_in_a_random_order, "--dtype=float32", "--allow-nondeterminism")
+    assert status == 0
+
+
+def test_long_runs_in_a_shrunk_case_are_abbreviated(conform):
+    _, cases = conform(faulty.counts_experts_in_a_byte, "--dtype=float32")
+    shrunk = next(case["shrunk"] for case in cases if case["shrunk"])
+    assert len(shrunk["groups"]) == 257 and "groups=(0,) * 256 + (1,), " in conform.said
 
 
 def test_an_exit_is_a_failure_and_its_text_stays_text(conform):

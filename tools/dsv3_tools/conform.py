@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from dsv3_kernels.conformance.suite import Diagnosis, Outcome
 
 _DTYPES = ("float32", "bfloat16", "float16")
+_RESIZED = "Checked at the models' widths, since the case's own were declined."
 _SCRIPT = '''"""Repeats a failure that `dsv3 conform` found. The exit status is 1 while it fails."""
 
 # {cause}
@@ -55,6 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--device", choices=("cpu", "cuda"), help="default: cuda where there is a GPU")
     add("--forward-only", action="store_true", help="it has no backward, so check no gradient")
+    add(
+        "--allow-nondeterminism",
+        action="store_true",
+        help="right results may differ from call to call, as with atomics",
+    )
     add("--seed", type=flags.at_least(0), default=0, help="fixes the inputs (default: 0)")
     add(
         "--out",
@@ -134,7 +140,7 @@ def _cases(function: "Function", args: argparse.Namespace) -> list["Case"]:
             "Wrap it in a function that can, and raise NotImplementedError for what it lacks."
         )
     cases = [
-        case.but(seed=case.seed + 100 * args.seed)
+        case.but(seed=case.seed + 100 * args.seed, deterministic=not args.allow_nondeterminism)
         for dtype in dict.fromkeys(args.dtype or _DTYPES)
         for case in kind.all(getattr(torch, dtype), real=args.device == "cuda")
     ]
@@ -153,7 +159,7 @@ def _check(function: "Function", cases: list["Case"], device: str) -> list["Outc
     for name, group in groupby(cases, lambda case: case.name):
         print(name.ljust(width), end="", flush=True)
         for _, outcome in zip(group, running, strict=False):
-            status = outcome.status.replace("failed", "FAILED")
+            status = outcome.status.replace("failed", "FAILED") + "*" * bool(outcome.resized)
             print(f"  {_dtype(outcome.case)} {status:8}", end="", flush=True)
             found.append(outcome)
         print()
@@ -162,16 +168,19 @@ def _check(function: "Function", cases: list["Case"], device: str) -> list["Outc
 
 def _summarise(found: list["Outcome"], scripts: dict) -> bool:
     """Prints what was declined and each cause, and says whether the function passes."""
-    declined = [outcome for outcome in found if outcome.status == "declined"]
-    for reason in dict.fromkeys(outcome.detail for outcome in declined):
-        names = dict.fromkeys(each.case.name for each in declined if each.detail == reason)
+    declined: dict[str, dict[str, None]] = {}
+    for each in sorted(found, key=lambda each: not each.resized):
+        if each.resized or each.status == "declined":
+            words = f"* {_RESIZED} {each.resized}" if each.resized else f"Declined. {each.detail}"
+            declined.setdefault(words, {})[each.case.name] = None
+    for words, names in declined.items():
         print()
-        say(f"Declined. {reason}")
+        say(words)
         say(f"  Cases: {'; '.join(names)}")
     for diagnosis, script in scripts.items():
         names = dict.fromkeys(each.case.name for each in found if each.diagnosis is diagnosis)
         more = f"; and {len(names) - 5} more" * (len(names) > 5)
-        shrunk = ", ".join(f"{k}={v}" for k, v in _settings(diagnosis.case).items())
+        shrunk = ", ".join(f"{k}={_abbreviated(v)}" for k, v in _settings(diagnosis.case).items())
         print()
         say(f"FAILED. {diagnosis.cause}")
         say(f"  Cases: {'; '.join([*names][:5])}{more}")
@@ -182,6 +191,10 @@ def _summarise(found: list["Outcome"], scripts: dict) -> bool:
     counts, checked = Counter(each.status for each in found), [n for o in found for n in o.checked]
     print()
     say(f"{counts['ok']} ok, {counts['failed']} failed, {counts['declined']} declined.")
+    if resized := sum(bool(each.resized) for each in found):
+        say(f"{resized} of the cases were checked only at the models' widths (*).")
+    if checked and 2 * counts["declined"] > len(found):
+        say("Most cases were declined, so most hazards were not checked.")
     if scripts:
         return False
     if not checked:
@@ -193,14 +206,25 @@ def _summarise(found: list["Outcome"], scripts: dict) -> bool:
     return True
 
 
+def _abbreviated(value: Any) -> str:
+    """A tuple's long runs are written as in `(0,) * 256 + (1,)`."""
+    if not isinstance(value, tuple):
+        return str(value)
+    runs, parts = (tuple(run) for _, run in groupby(value)), []
+    for long, group in groupby(runs, lambda run: len(run) > 4):
+        some = list(group)
+        parts += [f"{run[:1]} * {len(run)}" for run in some] if long else [str(sum(some, ()))]
+    return " + ".join(parts) or "()"
+
+
 def _row(outcome: "Outcome", scripts: dict) -> dict[str, Any]:
     case, diagnosis = outcome.case, outcome.diagnosis
-    script = scripts.get(diagnosis)
+    script, note = scripts.get(diagnosis), outcome.resized and f"{_RESIZED} {outcome.resized}"
     return {
         "name": f"{case.name} ({_dtype(case)})",
         "status": outcome.status,
         "dtype": _dtype(case),
-        "detail": outcome.detail or None,
+        "detail": outcome.detail or note or None,
         "cause": diagnosis and diagnosis.cause,
         "shrunk": diagnosis and _settings(diagnosis.case),
         "script": script and str(script),

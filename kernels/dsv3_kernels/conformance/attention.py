@@ -87,6 +87,9 @@ class Attention(Case):
         precise = self.scores != "lowest" or self.dtype == torch.float32
         return precise and (bool(self.starts) or self.mask != "window") and super().valid()
 
+    def at_model_widths(self) -> Iterator[Self]:
+        yield self.but(**V3)
+
     def without(self, name: str) -> Self:
         if name == "prefix" and self.prefix < 600:
             return self.but(prefix=0, queries=self.queries + self.prefix)
@@ -209,6 +212,7 @@ class Attention(Case):
         yield cls()
         yield cls(name="a scale", scale=0.31)
         yield cls(name="several heads", heads=5, calls="twice")
+        yield thin.but(name="17 heads", heads=17, queries=2)
         yield cls(name="several sequences", batch=3)
         yield cls(name="fewer queries than keys", queries=16, prefix=32)
         yield cls(name="documents", mask="documents", starts=(5, 16, 17), batch=2)

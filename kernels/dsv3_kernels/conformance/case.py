@@ -23,6 +23,10 @@ class Size(NamedTuple):
     tiled: bool = True  # Whether kernels usually cut this dimension into tiles.
 
 
+def rounded_up(tile: int, size: int) -> int:
+    return -(-size // tile) * tile
+
+
 class Draw:
     """Random tensors on the CPU. A function that uses torch's own generator is not disturbed."""
 
@@ -52,6 +56,7 @@ class Case:
     gradients: str = "all"  # Or "none", or one tensor's name.
     calls: str = "once"  # See `checking.py`.
     defaults: bool = False  # Whether the optional arguments are left out.
+    deterministic: bool = True  # Whether calls on the same inputs must give the same bits.
 
     POSITIONAL: ClassVar[int]  # The other arguments go by keyword.
     OPTIONAL: ClassVar[tuple[str, ...]] = ()
@@ -101,6 +106,10 @@ class Case:
     def valid(self) -> bool:
         """Whether the operation takes these sizes, and the case makes sense in its dtype."""
         return self.layout not in FAR or self.dtype.itemsize == 2
+
+    def at_model_widths(self) -> Iterator[Self]:
+        """The same hazard for a kernel of fixed widths, to be tried in turn if it declines this."""
+        return iter(())
 
     def without(self, name: str) -> Self:
         """With one field made plain."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsv3_kernels.conformance.case import Case
+from dsv3_kernels.conformance.case import Case, rounded_up
 from dsv3_kernels.conformance.checking import UPSTREAM, Failure
 from dsv3_kernels.conformance.shrinking import options_of
 from dsv3_kernels.conformance.strides import FAR, LAYOUTS
@@ -52,13 +52,18 @@ def is_small(failure: Failure) -> bool:
 
 
 def cause_of(
-    plain: tuple[Case, Failure], small: tuple[Case, Failure], passes: Callable[[Case], bool]
+    plain: tuple[Case, Failure],
+    small: tuple[Case, Failure],
+    passes: Callable[[Case], bool],
+    declined: Callable[[Case], bool],
 ) -> str:
     """From the failing case without its needless options, and the same with its least sizes."""
     (case, failure), subject = plain, plain[1].subject
     # A size that is needed in the hundreds says more as a size than as an option.
     large = [n for n in case.SIZES if isinstance(size := getattr(small[0], n), int) and size > 512]
-    options = [_option(small[0], name) for name in options_of(small[0]) if name not in large]
+    # An option that the function insists on is no evidence.
+    needed = [name for name in options_of(small[0]) if not declined(small[0].without(name))]
+    options = [_option(small[0], name) for name in needed if name not in large]
     if case.DIFFERENTIABLE and case.gradients == "none" and passes(small[0].but(gradients="all")):
         options.append("It goes wrong only where no gradient is needed, as in inference.")
     options = [words for words in options if words]
@@ -68,10 +73,15 @@ def cause_of(
         if (subject := small[1].subject).startswith("gradient"):
             return f"The {subject} is wrong, though the output is right. {reason}".strip()
         return reason or "It computes something else than the definition, even on plain inputs."
+    if failure.kind == "bits":
+        return (
+            f"It is not deterministic: the {subject} is right, but its bits differ from call to "
+            "call. If it sums with atomics, pass --allow-nondeterminism."
+        )
     if failure.kind == "unrepeatable" and case.calls != "backward twice":
         return (
-            f"It is not deterministic: the {subject} differs from call to call, as from atomics, "
-            "a race or stale memory."
+            f"It is not deterministic: the {subject} differs from call to call and can be wrong, "
+            "as from a race or stale memory."
         )
     lead = {
         "exception": f"It raises {subject}.",
@@ -142,7 +152,7 @@ def _by_sizes(case: Case, passes: Callable[[Case], bool]) -> str:
         return "An empty expert is mishandled."
     tiled = [name for name, size in case.SIZES.items() if size.tiled]
     for tile in 4, 8, 16, 32, 64, 128:
-        whole = {name: _each(sizes[name], partial(_rounded_up, tile)) for name in tiled}
+        whole = {name: _each(sizes[name], partial(rounded_up, tile)) for name in tiled}
         if passes(case.but(**whole)):
             odd = [name for name in tiled if not passes(case.but(**whole | {name: sizes[name]}))]
             nouns = " and the ".join(case.SIZES[name].noun for name in odd) or "sizes"
@@ -150,10 +160,6 @@ def _by_sizes(case: Case, passes: Callable[[Case], bool]) -> str:
                 f"Odd sizes are mishandled: it passes where the {nouns} are a multiple of {tile}."
             )
     return ""
-
-
-def _rounded_up(tile: int, size: int) -> int:
-    return -(-size // tile) * tile
 
 
 def _each(sizes: Any, change: Callable[[int], int]) -> Any:

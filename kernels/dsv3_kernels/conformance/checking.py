@@ -3,7 +3,7 @@
 A case's `calls` says how:
 
     once             and again if it is wrong, to see whether it is wrong in the same way
-    twice, often     2 or 5 times on the same tensors. The bits must repeat
+    twice, often     2 or 5 times on the same tensors. The bits must repeat, if `deterministic`
     backward twice   one forward, whose graph is kept for a second backward
     interleaved      a forward on other values comes between forward and backward
     refilled         a first call, then new values are copied into the same tensors
@@ -36,7 +36,9 @@ class Declined(Exception):
 
 @dataclass(eq=False)
 class Failure(Exception):
-    kind: str  # "exception", "form", "changed", "unrepeatable", "detached" or "values"
+    # "exception", "form", "changed", "detached" or "values". If calls disagree, "unrepeatable"
+    # where one of them is wrong, and "bits" where all are right.
+    kind: str
     subject: str  # The result or the argument. For an exception, its type and the pass.
     detail: str
     given: Arguments = field(default_factory=dict)
@@ -123,20 +125,51 @@ def _check(call: "_Call", device: torch.device | str) -> Results:
         call.judge(outputs)
         raise
 
-    def repeat() -> None:
-        for name, x in call.backward(outputs if keep else call.forward(), keep).items():
-            if name not in found or not bits(x).equal(bits(found[name])):
-                detail = f"The bits of the {name} differ in a later call on the same inputs."
-                raise Failure("unrepeatable", name, detail, found=found) from None
+    def repeat() -> Results:
+        return call.backward(outputs if keep else call.forward(), keep)
 
-    for _ in range({"once": 0, "often": 4}.get(case.calls, 1)):
-        repeat()
     try:
-        return call.judge(found)
-    except Failure:
-        if case.calls == "once":
-            repeat()
+        call.judge(found)
+    except Failure as failure:
+        if failure.kind == "values" and _goes_otherwise(call, failure, repeat):
+            raise _unrepeatable(failure) from None
         raise
+    for _ in range({"once": 0, "often": 4}.get(case.calls, 1)):
+        again = repeat()
+        if names := [name for name in again | found if not _same_bits(name, found, again)]:
+            try:
+                call.judge(again)
+            except Failure as failure:
+                raise _unrepeatable(failure) from None
+            if case.deterministic:
+                detail = f"The bits of the {names[0]} differ in a later call on the same inputs."
+                raise Failure("bits", names[0], detail, found=found)
+    return found
+
+
+def _same_bits(name: str, first: Results, second: Results) -> bool:
+    return name in first and name in second and bits(first[name]).equal(bits(second[name]))
+
+
+def _goes_otherwise(call: "_Call", failure: Failure, repeat: Callable[[], Results]) -> bool:
+    """Whether, after wrong values, another call is right or further off than rounding explains."""
+    try:
+        again, name = repeat(), failure.subject
+    except (Declined, Failure):
+        return False
+    if name not in again or _same_bits(name, failure.found, again):
+        return name not in again
+    try:
+        call.judge(again)
+    except Failure:
+        unit = 2 * failure.expected[name].unit  # Each of the two calls has its rounding.
+        return bool(excess(again[name].detach(), Expected(failure.found[name].double(), unit)))
+    return True
+
+
+def _unrepeatable(failure: Failure) -> Failure:
+    detail = f"Calls on the same inputs disagree, and one is wrong. {failure.detail}"
+    return Failure("unrepeatable", failure.subject, detail, {}, failure.found, failure.expected)
 
 
 class _Call:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dsv3_kernels.conformance.case import Arguments, Case, Draw, Forms, Results, Size
+from dsv3_kernels.conformance.case import Arguments, Case, Draw, Forms, Results, Size, rounded_up
 from dsv3_kernels.conformance.grouped import GroupedMm, products, spans, summed
 from dsv3_kernels.conformance.tolerance import FLOAT32, Expected, exactly, precision_of
 from dsv3_kernels.fp8.formats import BLOCKS, COLUMNS, E4M3, LARGEST, LEAST_SCALE, ROWS, TILE, tiles
@@ -63,6 +63,9 @@ class QuantizeFp8(Case):
     def valid(self) -> bool:
         fits = not self.stack if self.tile == COLUMNS else not self.groups
         return fits and sum(self.groups) <= self.rows and super().valid()
+
+    def at_model_widths(self) -> Iterator[Self]:
+        yield self.but(columns=rounded_up(TILE, self.columns))
 
     def arguments(self, draw: Draw) -> Arguments:
         shape = (self.stack,) * bool(self.stack) + (self.rows, self.columns)

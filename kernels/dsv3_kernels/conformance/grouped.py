@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from dsv3_kernels.conformance.case import Arguments, Case, Draw, Forms, Results, Size
+from dsv3_kernels.conformance.case import Arguments, Case, Draw, Forms, Results, Size, rounded_up
 from dsv3_kernels.conformance.tolerance import Expected, precision_of, rounded
 
 # Tokens an expert in a real layer of 256, of which 19 were used; the zeros at the end are left out.
@@ -61,6 +61,9 @@ class GroupedMm(Case):
         ("values", "nan"): "A NaN in one row is hidden, or spreads to another expert.",
         ("values", "zeros"): "Rows or weights that are all zero are mishandled.",
     }
+
+    def at_model_widths(self) -> Iterator[Self]:
+        yield self.but(n=rounded_up(128, self.n), k=rounded_up(128, self.k))
 
     def offsets(self) -> Tensor:
         """An odd seed turns the groups around, so that two calls' offsets differ."""
@@ -154,6 +157,7 @@ class GroupedMm(Case):
         yield cls(name="tile edges of small groups", groups=(15, 16, 17, 1, 31, 32, 33, 2))
         yield cls(name="tile edges of large groups", groups=(63, 64, 65, 127, 128, 129, 257, 256))
         yield cls(name="tile edges of the columns", groups=(20, 13), n=272, k=272)
+        yield cls(name="8 columns past a tile", groups=(9,), n=136, k=136)
         yield cls(name="odd sizes", groups=(1,), n=24, k=1025)
         yield cls(name="odd sizes in several groups", groups=(3, 66, 10), n=131, k=67)
         yield cls(name="single columns", groups=(1, 0, 0, 2, 1), n=1, k=1)

@@ -50,6 +50,10 @@ class IndexTopk(Case):
         "batch": "With several sequences, one is misaddressed.",
     }
 
+    def at_model_widths(self) -> Iterator[Self]:
+        yield self.but(width=128)
+        yield self.but(width=128, heads=64)
+
     def arguments(self, draw: Draw) -> Arguments:
         rows, keys = (self.batch, self.queries), self.prefix + self.queries
         shapes = (

@@ -75,6 +75,15 @@ class Route(Case):
         fits = self.topk_group <= self.n_group and self.top_k <= self.topk_group * self.members
         return fits and super().valid()
 
+    def at_model_widths(self) -> Iterator[Self]:
+        """V3's sizes, and then those of its options that leave the hazard as it is."""
+        if self.defaults:  # They mean a single group.
+            return
+        yield (case := self.but(**V3 | {"scale": self.scale}))
+        shared = (self.layout, self.gradients, self.calls) != ("contiguous", "all", "once")
+        bias = "zero" if self.bias == "none" else self.bias
+        yield case.but(bias=bias, normalize=self.normalize or shared, **V3)
+
     def without(self, name: str) -> Self:
         if name == "n_group":
             return self.but(n_group=1, topk_group=1, members=self.members * self.n_group)
@@ -106,6 +115,7 @@ class Route(Case):
         biases = {"random": noise / 4, "negative": noise / 20 - 2, "large": noise / 50 + 7}
         if self.logits == "ties":
             biases = dict.fromkeys(biases, (noise > 0) / 4)
+        biases["zero"] = torch.zeros_like(noise)
         options = {name: getattr(self, name) for name in ("top_k", *self.OPTIONAL)}
         return {"logits": logits.to(self.dtype), "bias": biases.get(self.bias)} | options
 

@@ -26,7 +26,7 @@ def plainest(
     case: Case, failure: Failure, fails: Fails, afresh: bool = True
 ) -> tuple[Case, Failure]:
     """With only the options that the failure needs. If `afresh`, the plain case is tried first."""
-    plain = type(case)(dtype=case.dtype, gradients=case.gradients)
+    plain = type(case)(dtype=case.dtype, gradients=case.gradients, deterministic=case.deterministic)
     if afresh and (again := fails(plain, failure)):
         case, failure = plain, again
     while True:

@@ -62,6 +62,9 @@ class SparseAttention(Case):
         precise = self.scores != "lowest" or self.dtype == torch.float32
         return precise and self.slots <= self.keys and super().valid()
 
+    def at_model_widths(self) -> Iterator[Self]:
+        yield self.but(value=512, rotary=64)
+
     def without(self, name: str) -> Self:
         if name == "unused" and self.unused in ("all", "anywhere"):
             return self.but(unused="anywhere" if self.unused == "all" else "last")
