@@ -69,8 +69,9 @@ def test_deepseeks_own_layout_fits(capsys):
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero-bubble", "dualpipev"])
 def test_a_pipelines_peak_does_not_grow_with_its_micro_batches(schedule):
     """The weights are small beside the hidden states, so that any buffer would show."""
-    flags = f"--pp 4 --schedule {schedule} --recompute full --micro-batch-size 1 --seq-len 256"
+    flags = f"--pp 4 --schedule {schedule} --recompute full --micro-batch-size 1 --seq-len 128"
     flags += " --set num_hidden_layers=8 --set first_k_dense_replace=9 --set intermediate_size=32"
+    flags += " --set num_nextn_predict_layers=0 --set vocab_size=64"
     runs = [f"{flags} --batch-size {count}" for count in (8, 64)]
     ratios = [many[1] / few[1] for few, many in on_ranks(4, measured_memory, runs, timeout=3000)]
     print(f"{schedule}: {max(ratios):.3f}")
