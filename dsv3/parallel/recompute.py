@@ -44,7 +44,7 @@ def recompute_steps(model: DeepseekV3, compiled: bool) -> None:
 
 def _redone(step: Callable[..., Any], *args: Any) -> Any:
     random = isinstance(step, nn.Module) and may_be_random(step)
-    options = {"use_reentrant": False, "preserve_rng_state": random}
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": random}
     if isinstance(step, nn.Module) and not args[0].requires_grad:
         # Its last saved tensor may come between a collective's start and its wait.
         options["early_stop"] = False
