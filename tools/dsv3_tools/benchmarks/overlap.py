@@ -21,7 +21,7 @@ from dsv3.parallel.launch import world_size
 MODEL = Config(
     hidden_size=512,
     moe_intermediate_size=128,
-    num_hidden_layers=6,
+    num_hidden_layers=4,
     first_k_dense_replace=0,
     num_nextn_predict_layers=0,
     num_attention_heads=8,
@@ -32,7 +32,7 @@ MODEL = Config(
     n_group=4,
     topk_group=4,
 )
-SEQUENCES, LENGTH, REPEATS = 4, 512, 5
+SEQUENCES, LENGTH, REPEATS = 4, 256, 3
 
 
 class Link:
