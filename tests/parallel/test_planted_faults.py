@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from dsv3.optim.buckets import Bucket
-from dsv3.parallel import collectives, context
+from dsv3.parallel import context
 from dsv3.parallel.shards import local_shards
 from dsv3.verification.compare import compare, first_fault
 from tests.parallel.layouts import reference_for, trainer_for
@@ -61,10 +61,7 @@ def latent_gradient_not_summed(trainer):
 
 
 def keys_out_of_order(trainer):
-    def unsorted(x, backward):
-        return collectives.exchange(x, collectives.AllGather(backward.axis), backward)
-
-    return mock.patch.object(context, "all_positions", unsorted)
+    return mock.patch.object(context, "_in_order", lambda by_rank, axis: by_rank)
 
 
 def replicas_drift(trainer):
