@@ -141,11 +141,14 @@ class Search:
             yield Found(job, step, *peak)
 
     def roughly_fits(self, job: Job) -> bool:
-        stages, profile = self.stages(job), self.cost(job).profile
-        owns = [[s for s in stages if s.rank == rank] for rank in range(job.layout.pp)]
-        if not self._fits(job, max(profile.rough_static(job, own) for own in owns)):
-            return False
-        return all(self._fits(job, profile.rough_peak(job, own)) for own in owns)
+        peaks = (self.cost(job).profile.rough_peak(job, own) for own in self._by_rank(job))
+        return self._fits(job, self.most_static(job)) and all(self._fits(job, n) for n in peaks)
+
+    def most_static(self, job: Job) -> float:
+        return max(self.cost(job).profile.rough_static(job, own) for own in self._by_rank(job))
+
+    def _by_rank(self, job: Job) -> list[list[Stage]]:
+        return [[s for s in self.stages(job) if s.rank == rank] for rank in range(job.layout.pp)]
 
     def peak(self, job: Job) -> tuple[int, int] | None:
         """As `memory` gives it, and its pipeline rank, if it fits."""

@@ -35,7 +35,7 @@ class Efficiency(NamedTuple):
 
 FITTED = Efficiency()
 # The error in those runs' speed, each estimated with constants that were fitted to the others.
-ERROR = {"published_runs": 14, "median": 0.16, "worst": 0.93}
+ERROR = {"published_runs": 14, "median": 0.16, "worst": 0.93, "median_by_source": 0.28}
 
 
 class Kernel(NamedTuple):

@@ -174,6 +174,13 @@ def fit():
     return best_for(RUNS), [best_for([x for x in RUNS if x != run]) for run in RUNS]
 
 
+def errors_by_source():
+    """A stack's runs share their quirks, so leaving out all of them is the harder test."""
+    stacks = np.cumsum([not run.name.startswith("The same") for run in RUNS])
+    apart = [best_for([r for r, s in zip(RUNS, stacks, strict=True) if s != own]) for own in stacks]
+    return [abs(ratio(run, x) - 1) for run, x in zip(RUNS, apart, strict=True)]
+
+
 if __name__ == "__main__":
     best, without = fit()
     print(f"{best}\n\n| Run | Published | Estimated | Error | Left out | Matched |")
@@ -185,8 +192,5 @@ if __name__ == "__main__":
         print(f"| {run.name} | {speed:,} | {speed * ratio(run, best):,.0f} | {cells} |")
     for name, summary in ("Median", np.median), ("Worst", np.max):
         print(f"| {name} | | |", *(f"{x:.0%} |" for x in summary(np.abs(errors), axis=0)))
-    # A stack's runs share their quirks, so leaving out all of them is the harder test.
-    stacks = np.cumsum([not run.name.startswith("The same") for run in RUNS])
-    apart = [best_for([r for r, s in zip(RUNS, stacks, strict=True) if s != own]) for own in stacks]
-    errors = [abs(ratio(run, x) - 1) for run, x in zip(RUNS, apart, strict=True)]
+    errors = errors_by_source()
     print(f"\nWith each source left out: median {np.median(errors):.0%}, worst {max(errors):.0%}")

@@ -172,5 +172,6 @@ def test_the_constants_and_the_error_that_plan_shows_are_those_of_the_fit():
     pairs = zip(published_runs.RUNS, without, strict=True)
     errors = [abs(published_runs.ratio(*pair) - 1) for pair in pairs]
     found = {"published_runs": len(errors), "median": np.median(errors), "worst": max(errors)}
+    found["median_by_source"] = np.median(published_runs.errors_by_source())
     assert best == streams.FITTED
     assert found == pytest.approx(streams.ERROR, abs=0.02)

@@ -163,3 +163,17 @@ def test_layouts_under_torchrun_prints_the_chosen_ranks_report_once(capsys):
     done = ranks.run([*command, "--json"])
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == answer(capsys, *flags)
+
+
+def test_a_stage_that_cannot_hold_its_state_is_not_told_to_shorten_its_sequences(capsys):
+    flags = "--model moonlight --world-size 8 --pp 2 --ep 4 --split 22,5 --tp 1 --zero 1"
+    flags += " --schedule 1f1b --recompute full --no-overlap --micro-batch-size 1 --seq-len 16"
+    assert main(f"plan {flags} --gpu-memory 45".split()) == 2
+    message = capsys.readouterr().err
+    assert "whatever the batch" in message and "--seq-len" not in message
+
+
+def test_too_few_micro_batches_for_a_schedule_are_named(capsys):
+    flags = "--world-size 2 --pp 2 --schedule dualpipev --batch-size 2"
+    assert main(f"plan {flags}".split()) == 2
+    assert "too few micro-batches for pp=2 with dualpipev" in capsys.readouterr().err

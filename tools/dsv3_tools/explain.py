@@ -94,10 +94,8 @@ def _routing(args: Namespace, finder: "Search", best: "Found") -> str:
     even = "Routing is even, which real data doesn't give"
     if best.job.layout.ep == 1:
         return f"{even}. The first layout has no ep, so --skew would change nothing in it."
-    rows = estimate(
-        skewed(best.job, SOME_SKEW), finder.stages(best.job), best.fullest, detail=False
-    )
-    peak = next(rows)["peak_bytes"]
+    rows = estimate(skewed(best.job, SOME_SKEW), finder.stages(best.job), detail=False)
+    peak = max(row["peak_bytes"] for row in rows)
     outcome = "and no longer fit" if peak > finder.gpu.usable_bytes else "which still fits"
     return (
         f"{even}. With --skew {SOME_SKEW}, the first layout's fullest stage would peak at "
@@ -108,6 +106,8 @@ def _routing(args: Namespace, finder: "Search", best: "Found") -> str:
 def nothing_fits(
     args: Namespace, finder: "Search", candidates: list["Job"], larger: "Job | None"
 ) -> str:
+    from dsv3.planning.sizing import SIZES
+
     gpu, state = finder.gpu, min(map(finder.mean_static, candidates))
     start = f"None of {len(candidates):,} layouts fits {args.world_size} × {gpu.name}"
     room = f"the {gib(gpu.usable_bytes)} that a GPU has for tensors"
@@ -124,18 +124,24 @@ def nothing_fits(
             ((finder.too_large[job.layout, job.micro_batch_size], job) for job in possible),
             key=lambda pair: pair[0],
         )
-        why = (
-            f"the nearest, {name(job)}, needs {gib(peak)} or more of {room}. Of that, "
-            f"{gib(finder.mean_static(job))} are the mean rank's {held}, and the rest is mostly "
-            f"{'gathered weights and ' * (job.layout.zero == 3)}activations, which a shorter "
-            "--seq-len lowers"
-        )
+        why = f"one of the nearest, {name(job)}, needs {gib(peak)} or more of {room}. "
+        if (state := finder.most_static(job)) > gpu.usable_bytes:
+            why += (
+                f"That is the fullest stage's {held} alone, whatever the batch. It takes another "
+                "--split, or more or larger GPUs"
+            )
+        else:
+            why += (
+                f"Of that, {gib(state)} are the fullest stage's {held}, and the rest is mostly "
+                f"{'gathered weights and ' * (job.layout.zero == 3)}activations, which a shorter "
+                "--seq-len lowers"
+            )
     if larger:
         fix = f"{larger.world_size:,} GPUs would do: --world-size {larger.world_size} fits with "
         fix += name(larger)
     else:
-        fix = "No larger cluster that was tried fits either"
+        fix = f"Nor do the next {SIZES} usual numbers of GPUs that could hold the {held}"
     given = [f.name for f in fields(Layout) if getattr(args, f.name, None) is not None]
-    pinned = [f"--{x}" for x in given if x != "gpus_per_node"]
+    pinned = [f"--{'no-' * (getattr(args, x) is False)}{x}" for x in given if x != "gpus_per_node"]
     free = f" Without {', '.join(pinned)}, more layouts would be searched." * bool(pinned)
     return f"{start}: {why}. {fix}.{free}"

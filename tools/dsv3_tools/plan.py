@@ -60,9 +60,9 @@ def run(args: Namespace) -> int:
     with _progress(len(candidates)) as show, _long_lived(), jobs.without_data(like.backend):
         fastest = finder.fastest(candidates, lambda job: show(len(found), job))
         found.extend(islice(fastest, max(args.top, 2)))
-    if not found:
-        larger = sizing.enough(finder, ranks, partial(candidates_from, args, config, gpu))
-        raise UsageError(explain.nothing_fits(args, finder, candidates, larger))
+        if not found:
+            larger = sizing.enough(finder, ranks, partial(candidates_from, args, config, gpu))
+            raise UsageError(explain.nothing_fits(args, finder, candidates, larger))
     found.sort(key=lambda one: one.step.seconds)
     report = {"gpu": gpu.name, "world_size": ranks, "usable_bytes": gpu.usable_bytes}
     report |= {"backend": like.backend, "searched": len(candidates), "skew": args.skew}
@@ -84,10 +84,13 @@ def candidates_from(args: Namespace, config: Config, gpu: Gpu, ranks: int) -> li
     fixed = {f.name: x for f in fields(Layout) if (x := getattr(args, f.name, None)) is not None}
     like = jobs.make_job(args, config, Layout(), batch)
     require_like_layers(like)
-    layouts = search.layouts(config, ranks, seq_len, gpu.filled(ranks), fixed)
+    layouts = list(search.layouts(config, ranks, seq_len, gpu.filled(ranks), fixed))
     if found := [job for x in layouts for job in search.jobs(like, x, args.micro_batch_size)]:
         return found
-    unit = ranks * (args.micro_batch_size or 1) * (2 if args.overlap else 1)
+    first, size = layouts[0], args.micro_batch_size or 1
+    unit = ranks * size * (2 if args.overlap else 1)
+    if batch.size % unit == 0:  # It divides, but the schedule needs more micro-batches.
+        first.micro_batch_size(batch.size // (first.dp or 1), size)
     raise UsageError(
         f"No layout of {ranks} GPUs can divide a batch of {batch.size} sequences into "
         f"micro-batches; use a multiple of {unit}."
@@ -180,7 +183,8 @@ def _print(args: Namespace, like: "Job", report: dict[str, Any]) -> None:
         f"{like.batch_size} × {like.seq_len} tokens a step: the best that fit, of "
         f"{report['searched']:,} layouts.\nTimes are estimates, in seconds a step. None was "
         f"measured. Beside {error['published_runs']} published runs of other stacks, the "
-        f"median error in speed is {error['median']:.0%}, and the worst {error['worst']:.0%}.\n"
+        f"median error in speed is {error['median']:.0%}, and the worst {error['worst']:.0%}. "
+        f"For a stack that is left out of the fit, the median is {error['median_by_source']:.0%}.\n"
     )
     header = "layout", "peak", "step", "compute", "in nodes", "between", "bubble", "tokens/s/GPU"
     days = f"days for {report['tokens']:.3g} tokens".replace("e+", "e")
