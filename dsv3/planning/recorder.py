@@ -74,6 +74,9 @@ class Recorder(Watcher):
                 stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
             with self:
                 yield self.report
+        for row, began in self.in_flight.values():  # Waited for, though nothing has read them.
+            row["overlapped_flops"] = self.flops - began
+        self.in_flight.clear()
 
     def _enter(self, name: str, module: nn.Module, args: tuple) -> None:
         self.weights.add(name, module)

@@ -28,7 +28,11 @@ for name in sys.argv[1:]:
 LENGTH = torch.export.Dim("length", min=2, max=163840)
 VARIANTS = {
     "dense": CONFIG,
-    "scaled": replace(CONFIG, llama_4_scaling_beta=0.1, llama_4_scaling_length=4),
+    "scaled": replace(
+        CONFIG,
+        llama_4_scaling_beta=0.1,
+        rope_scaling={"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4},
+    ),
 }
 
 
