@@ -195,6 +195,11 @@ def runs_pairs(layout: Layout) -> bool:
     return overlaps(layout) and not own
 
 
+def micro_batches_together(layout: Layout) -> int:
+    """How many a schedule takes as one."""
+    return 2 if runs_pairs(layout) else 1
+
+
 def ranks_together(layout: Layout) -> int:
     """How many of the ranks that swap tokens share a node; all, if a second hop saves nothing."""
     swapping = layout.ep * layout.expert_tp

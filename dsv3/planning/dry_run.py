@@ -21,7 +21,7 @@ from dsv3.model.transformer import DeepseekV3
 from dsv3.optim.master import Master
 from dsv3.optim.muon import Muon
 from dsv3.parallel.build import build
-from dsv3.parallel.layout import Layout, overlaps, runs_pairs
+from dsv3.parallel.layout import Layout, micro_batches_together, overlaps, runs_pairs
 from dsv3.parallel.pipeline.schedules import RunStage
 from dsv3.parallel.state import Parallel
 from dsv3.planning.fake_world import MetaMode, fake_world
@@ -72,8 +72,7 @@ class Job:
 
     @property
     def together(self) -> int:
-        """The micro-batches that a schedule takes as one."""
-        return 2 if runs_pairs(self.layout) else 1
+        return micro_batches_together(self.layout)
 
     def under(self, **changes: Any) -> "Job":
         return replace(self, layout=replace(self.layout, **changes))
@@ -198,7 +197,7 @@ class DryRun(Trainer):
         if self.paired and overlaps(layout) and not runs_pairs(layout):
             self._forward_beside_backward(run)
         else:
-            each = 2 if runs_pairs(layout) else 1
+            each = micro_batches_together(layout)
             for left, split in enumerate(self.rounds, -len(self.rounds)):
                 self.split = split
                 self._pass_through(run, max(run.count + each * left, 0), each)

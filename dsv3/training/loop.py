@@ -13,7 +13,7 @@ from dsv3.data.batches import Sequences
 from dsv3.errors import NotFiniteError
 from dsv3.model.transformer import DeepseekV3
 from dsv3.optim.clipping import gradient_norm
-from dsv3.parallel.layout import runs_pairs
+from dsv3.parallel.layout import micro_batches_together
 from dsv3.parallel.state import parallel_of
 from dsv3.training.trainer import Trainer
 
@@ -103,7 +103,7 @@ def require_finite(trainer: Trainer, recipe: Recipe, data: Sequences, sequences:
     An update can ruin a model whose weights all stay finite, and only its gradients may show it.
     """
     layout = parallel_of(trainer.model).layout
-    rows = recipe.micro_batch_size * (2 if runs_pairs(layout) else 1)
+    rows = recipe.micro_batch_size * micro_batches_together(layout)
     if layout.pp > 1:  # The schedule needs all its micro-batches.
         rows = recipe.batch_size // trainer.data_ranks
     losses = _forward_backward(trainer, data, sequences + trainer.data_rank * rows, rows, None)

@@ -20,7 +20,7 @@ from dsv3.optim.qk_clip import check as check_qk_clip
 from dsv3.optim.qk_clip import clip_heads
 from dsv3.optim.state_dict import load_state_dict, state_dict
 from dsv3.optim.stepping import MasterOptimizer
-from dsv3.parallel.layout import overlaps, runs_pairs
+from dsv3.parallel.layout import micro_batches_together, overlaps
 from dsv3.parallel.pipeline.schedules import Pipeline
 from dsv3.parallel.state import compute_dtype, parallel_of, require_known_weights
 from dsv3.stages import Stage
@@ -297,7 +297,7 @@ class Trainer:
             self._masters.layer_finished(layer)
 
     def _run_micro_batches(self, run: Objective) -> None:
-        each = 2 if runs_pairs(self._parallel.layout) else 1
+        each = micro_batches_together(self._parallel.layout)
 
         def run_stage(stage: Stage, unit: int, h: Tensor | None) -> Tensor:
             paired = each == 2 and 2 * unit + 1 < run.count
