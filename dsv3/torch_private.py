@@ -40,6 +40,23 @@ def default_timeout() -> timedelta | None:
     return getattr(getattr(backend, "options", None), "_timeout", None)
 
 
+def single_threaded_gloo() -> AbstractContextManager:
+    """Gloo groups made inside have one worker thread, where torch would start two.
+
+    Each worker assigns the name of its last collective to one string, without a lock. The name of
+    the functional all-gather is long enough to live on the heap, which two workers then corrupt.
+    """
+
+    class Gloo(dist.ProcessGroupGloo):
+        def __init__(self, store: dist.Store, rank: int, size: int, **given: Any) -> None:
+            # A group of one rank shows the options that torch would choose, with its interfaces.
+            options: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, **given).options
+            options._threads = 1
+            super().__init__(store, rank, size, options)
+
+    return patch.object(dist.distributed_c10d, "ProcessGroupGloo", Gloo)
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """A DTensor's own shard, not a view of it, outside autograd; any other tensor as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor

@@ -23,6 +23,7 @@ def free_port():
 def environment(**more):
     paths = os.pathsep.join(str(ROOT / folder) for folder in (".", "kernels", "tools"))
     ours = {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    ours["PYTHONFAULTHANDLER"] = "1"  # A rank that crashes says where it was.
     return os.environ | ours | more
 
 

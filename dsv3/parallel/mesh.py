@@ -19,7 +19,7 @@ from dsv3.parallel.layout import Layout, ranks_together
 from dsv3.parallel.overlap import Overlap
 from dsv3.parallel.transfers import Transfers
 from dsv3.parallel.weight_grad_store import WeightGradStore
-from dsv3.torch_private import default_timeout
+from dsv3.torch_private import default_timeout, single_threaded_gloo
 
 T = TypeVar("T")
 
@@ -124,6 +124,7 @@ def _group(
     world: object, name: str, lines: tuple[tuple[int, ...], ...], backend: str | None
 ) -> dist.ProcessGroup:
     """Made once for each `world`, by all its ranks together: NCCL never frees a communicator."""
-    members = [list(line) for line in lines]
-    own, _ = dist.new_subgroups_by_enumeration(members, default_timeout(), backend, group_desc=name)
+    members, timeout = [list(line) for line in lines], default_timeout()
+    with single_threaded_gloo():
+        own, _ = dist.new_subgroups_by_enumeration(members, timeout, backend, group_desc=name)
     return own

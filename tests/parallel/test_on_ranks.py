@@ -15,6 +15,7 @@ from dsv3.parallel import collectives as c
 from dsv3.parallel.dispatch import AllToAllDispatcher, Route
 from dsv3.parallel.mesh import Mesh
 from dsv3.parallel.shards import local_shards
+from dsv3.torch_private import default_timeout
 from tests.parallel.layouts import AWKWARD, awkward_model, trainer_for
 from tests.parallel.spy import Spy
 from tests.ranks import on_ranks
@@ -304,6 +305,19 @@ def a_layer_waits_on_the_host_once():
         sent.combine(sent.receive().x)
     assert tolist.call_count == 1
     assert not {"_local_scalar_dense", "nonzero"} & spy.names
+
+
+@on_four_ranks
+def many_collectives_in_flight_leave_the_heap_whole():
+    """With torch's two workers in a Gloo group, the loop may crash the process."""
+    mesh, x = mesh_for(tp=4), torch.ones(1, 2)
+    gather, reduce = c.AllGather(mesh["pp"]), c.AllReduce(mesh["pp"])  # One rank never waits.
+    for _ in range(1000):
+        in_flight = [(step, step.launch(x)) for step in (gather, gather, reduce) * 3]
+        assert all(torch.equal(step.settle(y), x) for step, y in in_flight)
+    for group in mesh.cpu_group, *(axis.group for axis in mesh.axes.values()):
+        options = group._get_backend(x.device).options
+        assert (options._threads, options._timeout) == (1, default_timeout())
 
 
 @pytest.mark.sweep
