@@ -2,6 +2,7 @@
 
 import os
 import sys
+import json
 from datetime import date
 
 import pytest
@@ -29,7 +30,8 @@ OTHER_TOOL = {
 @pytest.mark.parametrize("form", [dict, as_strings])
 def test_no_record_gets_the_keys_of_another(tmp_path, form):
     folder = write_chat_tokenizer(tmp_path / "model")
-    records = [*conversations(8), OTHER_TOOL]
+    # pyarrow 20 sorts an object's keys as it writes, and a template prints them in that order.
+    records = json.loads(json.dumps([*conversations(8), OTHER_TOOL], sort_keys=True))
     others = [{"text": "a b"}, {"prompt": "a", "completion": "b"}]
     path = write_parquet(tmp_path / "a.parquet", [*map(form, records), *others], row_group_size=3)
     assert marked(folder, path) == marked(folder, records + others)
