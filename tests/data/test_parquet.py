@@ -1,8 +1,8 @@
 """Parquet files read as the same records in JSON Lines do."""
 
+import json
 import os
 import sys
-import json
 from datetime import date
 
 import pytest
