@@ -30,8 +30,9 @@ OTHER_TOOL = {
 @pytest.mark.parametrize("form", [dict, as_strings])
 def test_no_record_gets_the_keys_of_another(tmp_path, form):
     folder = write_chat_tokenizer(tmp_path / "model")
-    # pyarrow 20 sorts an object's keys as it writes, and a template prints them in that order.
-    records = json.loads(json.dumps([*conversations(8), OTHER_TOOL], sort_keys=True))
+    records = [*conversations(8), OTHER_TOOL]
+    if form is dict:  # pyarrow 20 writes an object's keys sorted, and a template prints them so.
+        records = json.loads(json.dumps(records, sort_keys=True))
     others = [{"text": "a b"}, {"prompt": "a", "completion": "b"}]
     path = write_parquet(tmp_path / "a.parquet", [*map(form, records), *others], row_group_size=3)
     assert marked(folder, path) == marked(folder, records + others)
